@@ -1,0 +1,14 @@
+add_library(weightwire_bench STATIC
+  bench.cc cpu_compute.cc dense.cc engine.cc fleet.cc model.cc process.cc rank.cc report.cc
+  trainer.cc training.cc)
+target_include_directories(weightwire_bench PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(weightwire_bench PUBLIC weightwire_flags spdlog::spdlog nlohmann_json::nlohmann_json PRIVATE hwy::hwy)
+set_source_files_properties(cpu_compute.cc PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-fopenmp-simd")
+
+if(WEIGHTWIRE_HAS_CUDA)
+  add_library(weightwire_bench_gpu STATIC cuda_compute.cu)
+  target_link_libraries(weightwire_bench_gpu PUBLIC weightwire_flags weightwire_cudart)
+else()
+  add_library(weightwire_bench_gpu STATIC no_cuda_compute.cc)
+  target_link_libraries(weightwire_bench_gpu PUBLIC weightwire_flags spdlog::spdlog)
+endif()

@@ -1,0 +1,286 @@
+// Takes the fleet through the phases of a run, and gathers the figures.
+#include "bench.h"
+
+#include <algorithm>
+#include <cmath>
+#include <thread>
+
+#include "base/format.h"
+#include "fleet.h"
+#include "weightwire/publisher.h"
+
+namespace weightwire::bench {
+namespace {
+
+using Samples = std::vector<double>;
+
+double rounded(double value) { return std::round(value * 1e4) / 1e4; }
+
+// By nearest rank.
+double percentile(Samples samples, double share) {
+  std::sort(samples.begin(), samples.end());
+  const auto rank =
+      static_cast<std::size_t>(std::ceil(share * static_cast<double>(samples.size())));
+  return rounded(samples.at(rank - 1));
+}
+
+Json summary(const Samples& samples) {
+  if (samples.empty()) return nullptr;
+  return {{"p50", percentile(samples, 0.5)}, {"p99", percentile(samples, 0.99)}};
+}
+
+Samples field(const std::vector<Json>& answers, const char* key) {
+  Samples values;
+  for (const Json& answer : answers) values.push_back(answer.at(key));
+  return values;
+}
+
+double least(const Samples& values) { return *std::min_element(values.begin(), values.end()); }
+double most(const Samples& values) { return *std::max_element(values.begin(), values.end()); }
+
+struct Interval {
+  double began;
+  double ended;
+};
+
+class Conductor {
+ public:
+  Conductor(const Options& options, const Progress& progress)
+      : options_(options), progress_(progress), fleet_(options) {}
+
+  Json run() {
+    start();
+    repeat("passes alone", [this] { time_passes_alone(); });
+    repeat("latency", [this] { time_latency(); });
+    fleet_.ask(fleet_.engines(), "decode");
+    repeat("while decoding", [this] { update_while_decoding(); });
+    stop_decoding();
+    open_dense();
+    repeat("dense", [this] { time_dense(); });
+    // Dense transfers carry the right bytes only between whole models.
+    if (options_.trainers == 1 && options_.engines == 1) verify();
+    return report();
+  }
+
+ private:
+  void repeat(const char* phase, const std::function<void()>& step) {
+    for (int i = 1; i <= options_.steps; ++i) {
+      progress_(fmt::format("{}: step {} of {}", phase, i, options_.steps));
+      step();
+    }
+  }
+
+  void start() {
+    progress_("starting the trainer");
+    const Fleet::Group& trainers = fleet_.trainers();
+    trainer_ = fleet_.ask({trainers.front()}, "start", {{"address", options_.address}}).front();
+    fleet_.ask({trainers.begin() + 1, trainers.end()}, "start",
+               {{"address", trainer_.at("address")}});
+    progress_(options_.density ? "filling the weights"
+                               : "filling the weights and warming up AdamW");
+    const double density = count_changes(fleet_.ask(trainers, "prepare")) / elements();
+
+    progress_("first load");
+    fleet_.ask(fleet_.engines(), "start",
+               {{"address", trainer_.at("address")}, {"density", density}});
+    const double began = publish();
+    fleet_.ask(trainers, "wait", {{"until", Stage::kCommitted}});
+    const std::vector<Json> engines = fleet_.ask(fleet_.engines(), "sync");
+    first_load_ms_ = most(field(engines, "ended")) - began;
+    engine_ = engines.front();
+    verify();
+  }
+
+  [[nodiscard]] double elements() const { return static_cast<double>(fleet_.model().elements()); }
+
+  static double count_changes(const std::vector<Json>& trainers) {
+    double changed = 0;
+    for (const double each : field(trainers, "changed")) changed += each;
+    return changed;
+  }
+
+  void train() {
+    changed_ += count_changes(fleet_.ask(fleet_.trainers(), "train"));
+    ++updates_;
+  }
+
+  // Returns when the first rank called publish().
+  double publish() {
+    return least(field(fleet_.ask(fleet_.trainers(), "publish", {{"step", ++step_}}), "began"));
+  }
+
+  void wait_until(Stage stage) {
+    fleet_.ask({fleet_.trainers().front()}, "wait", {{"until", stage}});
+  }
+
+  void verify() {
+    for (const Json& answer : fleet_.ask(fleet_.engines(), "verify")) {
+      exact_ &= answer.at("equal") == true && answer.at("step") == step_;
+    }
+  }
+
+  // Each rank's pass runs while all other ranks wait.
+  double slowest_alone(const Fleet::Group& group, const char* verb,
+                       const Json& request = Json::object()) {
+    Samples each;
+    for (Child* child : group) each.push_back(fleet_.ask({child}, verb, request).front().at("ms"));
+    return most(each);
+  }
+
+  void time_passes_alone() {
+    train();
+    // Beside each publish, so that both see the machine in the same state.
+    copy_ms_.push_back(slowest_alone({fleet_.trainers().front()}, "copy"));
+    publish_ms_.push_back(slowest_alone(fleet_.trainers(), "publish", {{"step", ++step_}}));
+    wait_until(Stage::kStaged);
+    install_ms_.push_back(slowest_alone(fleet_.engines(), "install"));
+    wait_until(Stage::kLive);
+    verify();
+  }
+
+  void time_latency() {
+    train();
+    Fleet::tell(fleet_.engines(), "install");
+    const double began = publish();
+    latency_ms_.push_back(most(field(fleet_.collect(fleet_.engines()), "ended")) - began);
+    wait_until(Stage::kLive);
+    verify();
+  }
+
+  void update_while_decoding() {
+    train();
+    // Long enough for a few decode steps, each of which reads about half of what a copy moves.
+    const std::chrono::duration<double, std::milli> rest(
+        20 + 3 * percentile(copy_ms_, 0.5) * options_.replicas * options_.trainers);
+    const double rest_began = now_ms();
+    std::this_thread::sleep_for(rest);
+    const double began = publish();
+    wait_until(Stage::kLive);
+    rests_.push_back({rest_began, began});
+    busy_.push_back({began, now_ms()});
+    verify();
+  }
+
+  void stop_decoding() {
+    fleet_.ask(fleet_.engines(), "stop");
+    const std::vector<Json> engines = fleet_.ask(fleet_.engines(), "report");
+    for (std::size_t i = 0; i < busy_.size(); ++i) {
+      Samples live;
+      for (const Json& engine : engines) live.push_back(engine.at("installs").at(i));
+      decoding_latency_ms_.push_back(most(live) - busy_[i].began);
+    }
+    for (const Json& engine : engines) {
+      exact_ &= engine.at("consistent") == true;
+      bytes_received_ += engine.at("bytes_received").get<double>();
+      decode_steps_ += engine.at("steps").size();
+      for (const Json& step : engine.at("steps")) sort_step({step.at(0), step.at(1)});
+    }
+  }
+
+  // Steps beside the bench's own training and checking count as neither kind.
+  void sort_step(const Interval& step) {
+    const auto holds = [&](const Interval& rest) {
+      return rest.began <= step.began && step.ended <= rest.ended;
+    };
+    const auto meets = [&](const Interval& busy) {
+      return step.began < busy.ended && busy.began < step.ended;
+    };
+    if (std::any_of(rests_.begin(), rests_.end(), holds))
+      step_ms_.push_back(step.ended - step.began);
+    if (std::any_of(busy_.begin(), busy_.end(), meets))
+      step_with_update_ms_.push_back(step.ended - step.began);
+  }
+
+  void open_dense() {
+    progress_("dense: connecting");
+    Json receivers = Json::array();
+    for (const Json& engine : fleet_.ask(fleet_.engines(), "open_dense"))
+      receivers.push_back(engine.at("lanes"));
+    fleet_.ask(fleet_.trainers(), "open_dense",
+               {{"transport", engine_.at("transport")}, {"receivers", receivers}});
+    send_dense();  // to warm it up
+  }
+
+  double send_dense() {
+    Fleet::tell(fleet_.engines(), "receive_dense");
+    const double began = least(field(fleet_.ask(fleet_.trainers(), "send_dense"), "began"));
+    return most(field(fleet_.collect(fleet_.engines()), "ended")) - began;
+  }
+
+  void time_dense() {
+    dense_latency_ms_.push_back(send_dense());
+    dense_pause_ms_.push_back(slowest_alone(fleet_.engines(), "install_dense"));
+  }
+
+  [[nodiscard]] Json report() const {
+    const double bytes_per_replica = bytes_received_ / options_.replicas;
+    return {
+        {"exact", exact_},
+        {"device", trainer_.at("device")},
+        {"transport", engine_.at("transport")},
+        {"transport_note", engine_.at("transport_note")},
+        {"codec", options_.codec},
+        {"model", options_.model.empty() ? "built-in" : options_.model},
+        {"model_bytes", fleet_.model().bytes()},
+        {"tensors", fleet_.model().tensors().size()},
+        {"trainers", options_.trainers},
+        {"engines", options_.engines},
+        {"replicas", options_.replicas},
+        {"steps", options_.steps},
+        {"updates_checked", updates_},
+        {"density", changed_ / updates_ / elements()},
+        {"bytes_per_change", changed_ == 0 ? Json() : Json(rounded(bytes_per_replica / changed_))},
+        {"bytes_per_update", std::llround(bytes_per_replica / updates_)},
+        {"copy_ms", percentile(copy_ms_, 0.5)},
+        {"publish_ms", summary(publish_ms_)},
+        {"install_ms", summary(install_ms_)},
+        {"latency_ms", summary(latency_ms_)},
+        {"first_load_ms", rounded(first_load_ms_)},
+        {"decode",
+         {{"steps", decode_steps_},
+          {"step_ms", summary(step_ms_)},
+          {"step_with_update_ms", summary(step_with_update_ms_)},
+          {"latency_ms", summary(decoding_latency_ms_)}}},
+        {"dense",
+         {{"latency_ms", summary(dense_latency_ms_)}, {"pause_ms", summary(dense_pause_ms_)}}},
+        {"memory",
+         {{"baseline_bytes", trainer_.at("baseline_bytes")},
+          {"trainer_extra_bytes", trainer_.at("extra_bytes")},
+          {"engine_extra_bytes", engine_.at("extra_bytes")}}},
+    };
+  }
+
+  const Options& options_;
+  const Progress& progress_;
+  Fleet fleet_;
+  /// What the first rank of each side said when it started.
+  Json trainer_;
+  Json engine_;
+
+  std::int64_t step_ = 0;
+  bool exact_ = true;
+  int updates_ = 0;
+  double changed_ = 0;
+  double bytes_received_ = 0;
+  double first_load_ms_ = 0;
+  std::size_t decode_steps_ = 0;
+  std::vector<Interval> rests_;
+  std::vector<Interval> busy_;
+  Samples copy_ms_;
+  Samples publish_ms_;
+  Samples install_ms_;
+  Samples latency_ms_;
+  Samples decoding_latency_ms_;
+  Samples step_ms_;
+  Samples step_with_update_ms_;
+  Samples dense_latency_ms_;
+  Samples dense_pause_ms_;
+};
+
+}  // namespace
+
+Json run(const Options& options, const Progress& progress) {
+  return Conductor(options, progress).run();
+}
+
+}  // namespace weightwire::bench

@@ -1,0 +1,156 @@
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <set>
+
+#include "base/failure.h"
+#include "dense.h"
+#include "roles.h"
+#include "weightwire/subscriber.h"
+
+namespace weightwire::bench {
+namespace {
+
+class Engine {
+ public:
+  Engine(const Setting& setting, int replica, int number, StepMetadata& metadata)
+      : options_(setting.options),
+        replica_(replica),
+        number_(number),
+        metadata_(metadata),
+        rank_(setting, setting.model.engine_arena(number, options_.engines),
+              options_.trainers + replica * options_.engines + number) {}
+
+  void run(Pipe& pipe) {
+    const Handlers handlers = {
+        {"start", [this](const Json& request) { return start(request); }},
+        {"sync", [this](const Json&) { return sync(); }},
+        {"install", [this](const Json&) { return install_when_ready(); }},
+        {"verify", [this](const Json&) { return verify(); }},
+        {"decode", [this](const Json&) { return Json{{"decoding", decoding_ = true}}; }},
+        {"stop", [this](const Json&) { return Json{{"stopping", stop_asked_ = true}}; }},
+        {"report", [this](const Json&) { return report(); }},
+        {"open_dense", [this](const Json&) { return open_dense(); }},
+        {"receive_dense", [this](const Json&) { return Json{{"ended", dense_->wait()}}; }},
+        {"install_dense", [this](const Json&) { return Json{{"ms", dense_->copy_to_weights()}}; }},
+    };
+    while (true) {
+      serve_one(pipe, handlers, decoding_ ? Seconds(0) : kPatience);
+      if (decoding_) decode_step();
+    }
+  }
+
+ private:
+  Json start(const Json& request) {
+    SubscriberOptions options{.replica = fmt::format("engine-{}", replica_),
+                              .rank = number_,
+                              .world_size = options_.engines,
+                              .transport = options_.transport,
+                              .threads = options_.threads,
+                              .peer_timeout = kPatience};
+    // The default budget, unless an update might not fit in it.
+    constexpr double kMostBytesPerChange = 5;
+    const std::size_t bytes = rank_.arena.bytes;
+    const double update =
+        request.at("density").get<double>() * static_cast<double>(bytes) / 2 * kMostBytesPerChange;
+    if (update > 0.7 * static_cast<double>(default_budget(bytes)))
+      options.device_budget = bytes + bytes / 8 + 16 * kMiB;
+    subscriber_.emplace(request.at("address"), options);
+    for (const Share& share : rank_.arena.shares) {
+      subscriber_->add(share.of->tensor.name, rank_.tensor_of(share),
+                       {.global_shape = share.of->tensor.shape, .offset = share.offset});
+    }
+    subscriber_->start();
+    return Json::object();
+  }
+
+  Json sync() {
+    rank_.compute->time([this] { subscriber_->sync(kPatience, {}, rank_.compute->stream()); });
+    const SubscriberStats stats = subscriber_->stats();
+    bytes_at_sync_ = stats.bytes_received;
+    return {{"ended", now_ms()},
+            {"transport", stats.transport},
+            {"transport_note", stats.transport_note},
+            {"extra_bytes", stats.device_bytes}};
+  }
+
+  double install(const Version& version) {
+    return rank_.compute->time([&] { subscriber_->install(version, rank_.compute->stream()); });
+  }
+
+  Json install_when_ready() {
+    std::optional<Version> ready = subscriber_->wait_ready(kPatience);
+    if (!ready) fail<TimeoutError>("no update became ready");
+    const double ms = install(*ready);
+    return {{"ms", ms}, {"ended", now_ms()}};
+  }
+
+  void decode_step() {
+    const double began = now_ms();
+    // One rank decides, and all switch at the same step.
+    if (number_ == 0) {
+      metadata_.switch_to = subscriber_->ready();
+      metadata_.stop = stop_asked_;
+    }
+    pthread_barrier_wait(&metadata_.barrier);
+    const std::optional<Version> next = metadata_.switch_to;
+    decoding_ = !metadata_.stop;
+    pthread_barrier_wait(&metadata_.barrier);
+    if (next && next != subscriber_->version()) {
+      install(*next);
+      installs_.push_back(now_ms());
+    }
+    results_[live_step()].insert(rank_.compute->decode(rank_.weights.bytes()));
+    steps_.push_back({began, now_ms()});
+  }
+
+  [[nodiscard]] std::int64_t live_step() const { return subscriber_->version().value().step; }
+
+  Json verify() {
+    bool equal = true;
+    rank_.beside_mirror([&](std::span<const std::byte> ours, const std::byte* mirror) {
+      equal &= std::memcmp(ours.data(), mirror, ours.size()) == 0;
+    });
+    // Every decode step of this version must give what these very bytes give.
+    if (decoding_) results_[live_step()].insert(rank_.compute->decode(rank_.weights.bytes()));
+    return {{"equal", equal}, {"step", live_step()}};
+  }
+
+  [[nodiscard]] Json report() const {
+    const auto one_result = [](const auto& entry) { return entry.second.size() == 1; };
+    return {{"steps", steps_},
+            {"installs", installs_},
+            {"consistent", std::all_of(results_.begin(), results_.end(), one_result)},
+            {"bytes_received", subscriber_->stats().bytes_received - bytes_at_sync_}};
+  }
+
+  Json open_dense() {
+    dense_.emplace(rank_, subscriber_->stats().transport, options_.trainers);
+    return {{"lanes", dense_->describe()}};
+  }
+
+  const Options& options_;
+  int replica_;
+  int number_;
+  StepMetadata& metadata_;
+  Rank rank_;
+  std::optional<Subscriber> subscriber_;
+  std::optional<DenseReceiver> dense_;
+  std::uint64_t bytes_at_sync_ = 0;
+
+  bool decoding_ = false;
+  bool stop_asked_ = false;
+  /// When each decode step began and ended, and when each install between them ended.
+  std::vector<std::array<double, 2>> steps_;
+  std::vector<double> installs_;
+  /// The distinct results of the decode steps of each version.
+  std::map<std::int64_t, std::set<std::uint64_t>> results_;
+};
+
+}  // namespace
+
+void run_engine(const Setting& setting, int replica, int rank, StepMetadata& metadata, Pipe& pipe) {
+  Engine(setting, replica, rank, metadata).run(pipe);
+}
+
+}  // namespace weightwire::bench

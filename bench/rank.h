@@ -1,0 +1,55 @@
+// What the bench's trainer and engine processes have in common.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "compute.h"
+#include "device/backend.h"
+#include "model.h"
+#include "options.h"
+#include "process.h"
+
+namespace weightwire::bench {
+
+/// Far longer than any healthy step takes.
+constexpr Seconds kPatience{600};
+
+/// What every child inherits.
+struct Setting {
+  Options options;
+  Model model;
+  /// The whole model as the trainer last published it, in memory that all ranks share.
+  std::span<std::byte> mirror;
+};
+
+/// One rank's device and weights.
+class Rank {
+ public:
+  /// `place` counts all of the bench's ranks, which take the GPUs in turn.
+  Rank(const Setting& setting, Arena arena, int place);
+
+  [[nodiscard]] Tensor tensor_of(const Share& share) const;
+
+  /// Calls visit(ours, mirror) for each run of bytes that this rank holds. Both are host memory.
+  void beside_mirror(
+      const std::function<void(std::span<const std::byte>, std::byte*)>& visit) const;
+
+  const Setting& setting;
+  const Arena arena;
+  const Device device;
+  const std::unique_ptr<Backend> backend;
+  const std::unique_ptr<Compute> compute;
+  const Buffer weights;
+};
+
+/// Each takes a request, whose "do" is its name, and returns the answer.
+using Handlers = std::map<std::string, std::function<Json(const Json&)>>;
+
+/// Answers one request, if one comes in time.
+void serve_one(Pipe& pipe, const Handlers& handlers, Seconds timeout);
+
+}  // namespace weightwire::bench

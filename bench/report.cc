@@ -1,0 +1,72 @@
+#include "base/format.h"
+#include "bench.h"
+
+namespace weightwire::bench {
+namespace {
+
+std::string text_of(const Json& value) { return value.get<std::string>(); }
+std::string size_of(const Json& value) { return format_size(value.get<std::size_t>()); }
+
+std::string counted(const Json& count, const char* thing) {
+  return fmt::format("{} {}{}", count.get<int>(), thing, count == 1 ? "" : "s");
+}
+
+}  // namespace
+
+std::string format_report(const Json& report) {
+  const Json& memory = report.at("memory");
+  const Json& per_change = report.at("bytes_per_change");
+  std::string text;
+  const auto line = [&](const char* label, const std::string& value) {
+    text += fmt::format("{:<11}{}\n", label, value);
+  };
+  line("model", fmt::format("{}: {} in {}, on {}", text_of(report.at("model")),
+                            size_of(report.at("model_bytes")),
+                            counted(report.at("tensors"), "tensor"), text_of(report.at("device"))));
+  line("ranks", fmt::format("{} to {} of {}", counted(report.at("trainers"), "trainer rank"),
+                            counted(report.at("replicas"), "replica"),
+                            counted(report.at("engines"), "rank")));
+  line("transport", fmt::format("{}: {}", text_of(report.at("transport")),
+                                text_of(report.at("transport_note"))));
+  line("update",
+       fmt::format("{:.2f}% of the weights, in {}{}", 100 * report.at("density").get<double>(),
+                   size_of(report.at("bytes_per_update")),
+                   per_change.is_null()
+                       ? ""
+                       : fmt::format(": {:.2f} bytes per change", per_change.get<double>())));
+  line("memory",
+       fmt::format("trainer {} beside a baseline of {}; engine {}",
+                   size_of(memory.at("trainer_extra_bytes")), size_of(memory.at("baseline_bytes")),
+                   size_of(memory.at("engine_extra_bytes"))));
+
+  const double copy = report.at("copy_ms");
+  text += fmt::format("\n{:<34}{:>10}{:>10}{:>9}\n", "", "p50 ms", "p99 ms", "copies");
+  text +=
+      fmt::format("{:<34}{:>10.2f}{:>10}{:>9.2f}\n", "plain copy of the weights", copy, "", 1.0);
+  const auto row = [&](const char* label, const Json& times) {
+    if (times.is_null()) return;
+    const double median = times.at("p50");
+    text += fmt::format("{:<34}{:>10.2f}{:>10.2f}{:>9.2f}\n", label, median,
+                        times.at("p99").get<double>(), median / copy);
+  };
+  const Json& decode = report.at("decode");
+  row("publish (holds the trainer)", report.at("publish_ms"));
+  row("install (pauses the engine)", report.at("install_ms"));
+  row("  dense, at best", report.at("dense").at("pause_ms"));
+  row("publish to live", report.at("latency_ms"));
+  row("  dense, at best", report.at("dense").at("latency_ms"));
+  row("  while decoding", decode.at("latency_ms"));
+  row("decode step", decode.at("step_ms"));
+  row("  during an update", decode.at("step_with_update_ms"));
+
+  text += '\n';
+  line("exact",
+       report.at("exact") == true
+           ? fmt::format("yes: every byte after each of {}, and {} that each saw one version",
+                         counted(report.at("updates_checked"), "update"),
+                         counted(decode.at("steps"), "decode step"))
+           : "NO: an engine's weights differed from the trainer's");
+  return text;
+}
+
+}  // namespace weightwire::bench

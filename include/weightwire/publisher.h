@@ -1,0 +1,137 @@
+// The trainer's side.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "weightwire/export.h"
+#include "weightwire/tensor.h"
+#include "weightwire/version.h"
+
+namespace weightwire {
+
+struct PublisherOptions {
+  int rank = 0;
+  int world_size = 1;
+  /// "auto", "ucx" or "tcp".
+  std::string transport = "auto";
+  /// Peers that give another run name are refused.
+  std::string run = {};
+  /// Bytes to use on the weights' device beside the baseline. Default: an eighth of the shard or
+  /// 256 MiB, whichever is larger.
+  std::optional<std::size_t> device_budget = {};
+  /// Threads for a pass over CPU weights. 0 means the cores available, 16 at most.
+  int threads = 0;
+  /// How long a rank above 0 keeps dialling rank 0.
+  Seconds connect_timeout{60};
+  /// A peer that is silent for this long is dropped.
+  Seconds peer_timeout{30};
+  /// The longest that publish() or close() waits for replicas that are still being sent a step.
+  Seconds laggard_timeout{2};
+};
+
+/// Which part of a logical tensor a view holds, and how it is served.
+struct PublishAs {
+  /// Default: the view's shape.
+  Shape global_shape = {};
+  /// Where the view starts in the logical tensor. Default: zeros.
+  Shape offset = {};
+  /// Casts float32 to bfloat16 or float16, rounding to nearest even. Default: no cast.
+  std::optional<DType> serve_as = {};
+  /// For masks: NaNs and infinities in this tensor do not refuse a step.
+  bool allow_nonfinite = false;
+};
+
+/// How far a step has come.
+enum class Stage {
+  /// Every trainer rank has published it, and it is finite.
+  kCommitted,
+  /// A replica can install it, or a later step.
+  kStaged,
+  /// A replica serves it, or a later step.
+  kLive,
+};
+
+struct ReplicaOutcome {
+  std::string replica;
+  Stage stage = Stage::kCommitted;
+  /// Why the replica can come no further by itself. Empty if nothing is wrong.
+  std::string error;
+};
+
+struct Outcome {
+  Version version;
+  /// How many of this rank's elements differ from the step before.
+  std::uint64_t changed_elements = 0;
+  std::vector<ReplicaOutcome> replicas;
+};
+
+/// Follows one published step. Copyable and thread-safe, and may outlive its publisher.
+class WEIGHTWIRE_API Ticket {
+ public:
+  [[nodiscard]] std::int64_t step() const;
+
+  /// Waits until `min_replicas` replicas have reached `until`. By default that is every replica
+  /// that is connected, which may be none. Throws NonFiniteError or UsageError if the step was
+  /// refused, TimeoutError, or the error that stopped the publisher.
+  Outcome wait(Stage until = Stage::kCommitted, Seconds timeout = Seconds(30),
+               std::optional<int> min_replicas = {}) const;
+
+ private:
+  friend class Publisher;
+  struct Impl;
+  explicit Ticket(std::shared_ptr<const Impl> impl);
+  std::shared_ptr<const Impl> impl_;
+};
+
+struct PublisherStats {
+  std::size_t baseline_bytes = 0;
+  /// Allocated on the weights' device, beside the baseline.
+  std::size_t device_bytes = 0;
+  /// Pinned host memory, when the weights are on a GPU.
+  std::size_t host_bytes = 0;
+  /// Weight data sent to all engine ranks so far.
+  std::uint64_t bytes_sent = 0;
+};
+
+/// Publishes one trainer rank's weights. Move-only. One thread at a time may call add(), start(),
+/// publish() and close(); once it has started, any thread may call the const functions.
+class WEIGHTWIRE_API Publisher {
+ public:
+  /// Rank 0 listens at `address` ("host:port"; port 0 takes a free one). Other ranks dial it.
+  explicit Publisher(const std::string& address, PublisherOptions options = {});
+  Publisher(Publisher&&) noexcept;
+  Publisher& operator=(Publisher&&) noexcept;
+  ~Publisher();
+
+  /// Declares a view, before start(). All views must be on one device. Throws LayoutError.
+  void add(std::string name, const Tensor& tensor, const PublishAs& as = {});
+
+  /// Allocates all memory and starts listening. It publishes nothing and waits for no peer.
+  /// After an error it may be called again.
+  void start();
+
+  /// Where engines connect, with the real port.
+  [[nodiscard]] std::string address() const;
+
+  /// Makes the weights, as earlier work on `stream` leaves them, the version `step`. Later work
+  /// on `stream` may overwrite them. Steps are not negative, and strictly increase.
+  Ticket publish(std::int64_t step, Stream stream = nullptr);
+
+  [[nodiscard]] PublisherStats stats() const;
+
+  /// Lets the last step reach the replicas that are keeping up, then frees everything. Engines go
+  /// on serving. The destructor calls it.
+  void close() noexcept;
+
+ private:
+  class Impl;
+  [[nodiscard]] Impl& impl() const;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace weightwire

@@ -1,0 +1,9 @@
+// The whole public API.
+#pragma once
+
+#include "weightwire/error.h"
+#include "weightwire/log.h"
+#include "weightwire/publisher.h"
+#include "weightwire/subscriber.h"
+#include "weightwire/tensor.h"
+#include "weightwire/version.h"

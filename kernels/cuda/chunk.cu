@@ -1,0 +1,79 @@
+// Packing a chunk, and checking one.
+#include "cuda/kernels.h"
+#include "cuda/launch.cuh"
+#include "delta/reader.h"
+
+namespace weightwire::cuda {
+namespace {
+
+constexpr std::uint32_t kThreads = 256;
+constexpr std::uint32_t kWordsPerThread = 16;
+
+// One warp for each record.
+__global__ void __launch_bounds__(kThreads) pack_records(const PackJob job) {
+  const std::uint32_t index = (blockIdx.x * kThreads + threadIdx.x) / kWarp;
+  const std::uint32_t lane = threadIdx.x % kWarp;
+  if (index >= job.header.entries) return;
+  const Move move = job.moves[index];
+  std::byte* to = job.chunk + move.entry.offset();
+  if (job.log != nullptr) {
+    copy_rows(to, 0, job.log + move.from, 0, 1, move.bytes, lane);
+  } else {
+    const SourceSlab& slab = job.table.slabs[job.table.slab_of_piece[move.from]];
+    const Piece piece = slab.area.piece(static_cast<std::uint32_t>(move.from) - slab.first_piece);
+    const View from = slab.at(slab.baseline, piece);
+    const std::uint32_t row_bytes = piece.cols * slab.element_bytes;
+    copy_rows(to, row_bytes, from.data, from.row_stride, piece.rows, row_bytes, lane);
+  }
+  if (lane < move.padding) to[move.bytes + lane] = std::byte{0};
+  if (lane == 0) {
+    reinterpret_cast<ChunkEntry*>(job.chunk + job.header.record_bytes)[index] = move.entry;
+  }
+}
+
+__global__ void __launch_bounds__(kThreads)
+    sum_words(const std::uint64_t* words, std::uint32_t count, std::uint64_t seed,
+              CheckTotals* totals) {
+  unsigned long long sum = 0;
+  for (std::uint32_t i = blockIdx.x * kThreads + threadIdx.x; i < count;
+       i += gridDim.x * kThreads) {
+    sum += checksum_term(seed, i, words[i]);
+  }
+  for (std::uint32_t lanes = kWarp / 2; lanes > 0; lanes /= 2) {
+    sum += __shfl_xor_sync(kAllLanes, sum, lanes);
+  }
+  if (threadIdx.x % kWarp == 0) atomicAdd(&totals->checksum, sum);
+}
+
+__global__ void __launch_bounds__(kThreads)
+    count_unsound(const StagedChunk chunk, CheckTotals* totals) {
+  const std::uint32_t index = blockIdx.x * kThreads + threadIdx.x;
+  if (index < chunk.header.entries && !entry_is_sound(chunk, index)) {
+    atomicAdd(&totals->bad_entries, 1);
+  }
+}
+
+}  // namespace
+
+void pack(const PackJob& job, cudaStream_t stream) {
+  launch(pack_records, dim3(blocks_for(job.header.entries, kThreads / kWarp)), kThreads, stream,
+         job);
+}
+
+void check(const StagedChunk& chunk, std::uint64_t seed, CheckTotals* totals, cudaStream_t stream) {
+  check_call(cudaMemsetAsync(totals, 0, sizeof(CheckTotals), stream), "cudaMemsetAsync");
+  const auto words = static_cast<std::uint32_t>(chunk.header.bytes() / 8);
+  launch(sum_words, dim3(blocks_for(words, kThreads * kWordsPerThread)), kThreads, stream,
+         reinterpret_cast<const std::uint64_t*>(chunk.data), words, seed, totals);
+  if (chunk.table == nullptr) return;
+  launch(count_unsound, dim3(blocks_for(chunk.header.entries, kThreads)), kThreads, stream, chunk,
+         totals);
+}
+
+void load_chunk_kernels() {
+  load_kernel(pack_records);
+  load_kernel(sum_words);
+  load_kernel(count_unsound);
+}
+
+}  // namespace weightwire::cuda

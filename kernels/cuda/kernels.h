@@ -1,0 +1,35 @@
+// Each function enqueues its work on `stream`, for the current device, and throws DeviceError.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "delta/jobs.h"
+
+namespace weightwire::cuda {
+
+/// One launch for each cast in use. Zeroes the totals first.
+void diff(const DiffJob& job, cudaStream_t stream);
+
+/// The job's moves are in device memory.
+void pack(const PackJob& job, cudaStream_t stream);
+
+/// Sums the chunk and, if it has a table, counts its unsound entries. Zeroes the totals first.
+void check(const StagedChunk& chunk, std::uint64_t seed, CheckTotals* totals, cudaStream_t stream);
+
+/// One launch for each 96 chunks, which are in host memory.
+void install(const StagedChunk* chunks, std::size_t count, cudaStream_t stream);
+
+void load_diff_kernels();
+void load_chunk_kernels();
+void load_install_kernel();
+
+inline void load_kernels() {
+  load_diff_kernels();
+  load_chunk_kernels();
+  load_install_kernel();
+}
+
+}  // namespace weightwire::cuda

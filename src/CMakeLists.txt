@@ -1,0 +1,62 @@
+set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
+add_custom_command(
+  OUTPUT ${generated}/messages_generated.h
+  COMMAND ${FLATC} --cpp --cpp-std c++17 --gen-object-api --scoped-enums -o ${generated}
+          ${CMAKE_CURRENT_SOURCE_DIR}/protocol/messages.fbs
+  DEPENDS protocol/messages.fbs)
+
+# Everything but the CUDA back end.
+add_library(weightwire_core OBJECT
+  ${generated}/messages_generated.h
+  base/failure.cc base/log.cc base/memory.cc base/threads.cc base/units.cc base/version.cc
+  layout/catalog.cc layout/dtype.cc layout/footprint.cc layout/layout.cc layout/shards.cc
+  delta/chunk_plan.cc delta/pieces.cc
+  device/backend.cc device/cpu_backend.cc device/tables.cc
+  net/address.cc net/channel.cc net/event_loop.cc net/socket.cc
+  transport/tcp.cc transport/transport.cc
+  protocol/commits.cc protocol/coordinator.cc protocol/delta_log.cc protocol/feed.cc
+  protocol/messages.cc protocol/sink.cc protocol/source.cc protocol/staging.cc
+  peer/connection.cc peer/options.cc
+  publisher/board.cc publisher/control.cc publisher/encoder.cc publisher/feed_server.cc
+  publisher/greeter.cc publisher/publisher.cc publisher/runtime.cc
+  subscriber/feed_link.cc subscriber/intake.cc subscriber/ledger.cc subscriber/runtime.cc
+  subscriber/session.cc subscriber/staging_memory.cc subscriber/subscriber.cc
+  checkpoint/safetensors.cc)
+target_sources(weightwire_core INTERFACE $<TARGET_OBJECTS:weightwire_cpu_kernels>)
+target_include_directories(weightwire_core SYSTEM
+  PUBLIC ${generated} ${FLATBUFFERS_INCLUDE_DIR} PRIVATE ${ASIO_INCLUDE_DIR})
+target_link_libraries(weightwire_core
+  PUBLIC weightwire_flags spdlog::spdlog Threads::Threads
+  PRIVATE hwy::hwy nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+set_source_files_properties(base/version.cc PROPERTIES
+  COMPILE_DEFINITIONS WEIGHTWIRE_VERSION="${PROJECT_VERSION}")
+
+if(WEIGHTWIRE_HAS_UCX)
+  target_sources(weightwire_core PRIVATE transport/ucx.cc transport/ucx_library.cc transport/ucx_worker.cc)
+  target_include_directories(weightwire_core SYSTEM PRIVATE ${UCX_INCLUDE_DIR})
+  set_source_files_properties(transport/ucx_library.cc PROPERTIES
+    COMPILE_DEFINITIONS WEIGHTWIRE_UCX_LIBRARY_DIR="${UCX_LIBRARY_DIR}")
+else()
+  target_sources(weightwire_core PRIVATE transport/no_ucx.cc)
+endif()
+
+# Apart from the core, so that the tests can link an emulated GPU in its place.
+if(WEIGHTWIRE_HAS_CUDA)
+  add_library(weightwire_gpu STATIC device/cuda_backend.cc $<TARGET_OBJECTS:weightwire_cuda_kernels>)
+  target_link_libraries(weightwire_gpu PUBLIC weightwire_cudart)
+  set_target_properties(weightwire_gpu PROPERTIES LINKER_LANGUAGE CXX)
+else()
+  add_library(weightwire_gpu STATIC device/no_cuda_backend.cc)
+endif()
+target_link_libraries(weightwire_gpu PUBLIC weightwire_flags spdlog::spdlog)
+
+add_library(weightwire SHARED)
+add_library(weightwire::weightwire ALIAS weightwire)
+target_link_libraries(weightwire PRIVATE weightwire_core weightwire_gpu)
+target_include_directories(weightwire INTERFACE
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_compile_features(weightwire INTERFACE cxx_std_20)
+target_link_options(weightwire PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+set_target_properties(weightwire PROPERTIES
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -1,0 +1,43 @@
+#include "base/memory.h"
+
+#include <sys/mman.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "base/failure.h"
+#include "base/units.h"
+
+namespace weightwire {
+
+Buffer allocate_host(std::size_t bytes) {
+  if (bytes == 0) return {};
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) {
+    fail<MemoryError>("cannot allocate {} of host memory; free some, or lower the budgets",
+                      format_size(bytes));
+  }
+  Buffer buffer(static_cast<std::byte*>(data), bytes,
+                [bytes](std::byte* at) { munmap(at, bytes); });
+  madvise(data, bytes, MADV_HUGEPAGE);
+  for (std::size_t at = 0; at < bytes; at += 4 * kKiB) buffer.data()[at] = std::byte{0};
+  return buffer;
+}
+
+bool host_can_access(void* at, bool write) {
+  // The kernel makes the access, and reports a fault instead of raising a signal. Where a sandbox
+  // forbids these calls, the error is another, and the caller is trusted.
+  char byte = 0;
+  const iovec ours{&byte, 1};
+  const iovec theirs{at, 1};
+  if (process_vm_readv(getpid(), &ours, 1, &theirs, 1, 0) != 1) return errno != EFAULT;
+  return !write || process_vm_writev(getpid(), &ours, 1, &theirs, 1, 0) == 1 || errno != EFAULT;
+}
+
+std::size_t default_budget(std::size_t shard_bytes) {
+  return std::max(shard_bytes / 8, 256 * kMiB);
+}
+
+}  // namespace weightwire

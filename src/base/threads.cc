@@ -1,0 +1,137 @@
+#include "base/threads.h"
+
+#include <pthread.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <csignal>
+#include <system_error>
+
+#include "base/failure.h"
+
+namespace weightwire {
+
+std::thread start_thread(const char* name, std::function<void()> body) {
+  sigset_t blocked;
+  sigset_t previous;
+  sigfillset(&blocked);
+  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&blocked, fault);
+  pthread_sigmask(SIG_BLOCK, &blocked, &previous);
+  std::thread thread;
+  std::string problem;
+  try {
+    thread = std::thread(std::move(body));
+  } catch (const std::system_error& error) {
+    problem = error.what();
+  }
+  pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+  if (!thread.joinable()) fail<Error>("cannot start a thread: {}; check `ulimit -u`", problem);
+  pthread_setname_np(thread.native_handle(), name);
+  return thread;
+}
+
+int available_cores() {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
+  return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
+}
+
+Worker::Worker(const char* name) : thread_(start_thread(name, [this] { run(); })) {}
+
+void Worker::post(std::function<void()> job) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (stopping_) return;
+    jobs_.push_back(std::move(job));
+  }
+  wake_.notify_one();
+}
+
+void Worker::stop() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_one();
+  if (thread_.joinable()) thread_.join();
+  jobs_.clear();
+}
+
+void Worker::run() {
+  while (true) {
+    std::unique_lock lock(mutex_);
+    wake_.wait(lock, [this] { return stopping_ || !jobs_.empty(); });
+    if (stopping_) return;
+    const std::function<void()> job = std::move(jobs_.front());
+    jobs_.pop_front();
+    lock.unlock();
+    job();
+  }
+}
+
+ThreadPool::ThreadPool(int threads) {
+  constexpr int kMostByDefault = 16;  // memory bandwidth runs out before the cores do
+  if (threads == 0) threads = std::min(available_cores(), kMostByDefault);
+  helpers_.reserve(threads - 1);
+  try {
+    for (int i = 1; i < threads; ++i) {
+      helpers_.push_back(start_thread("ww-pass", [this, i] { help(i); }));
+    }
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::stop() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_all();
+  for (std::thread& helper : helpers_) helper.join();
+}
+
+void ThreadPool::run(const Job& job) {
+  next_task_ = 0;
+  if (job.tasks <= 1 || helpers_.empty()) {
+    take_tasks(job, 0);
+    return;
+  }
+  {
+    const std::lock_guard lock(mutex_);
+    job_ = &job;
+    ++generation_;
+  }
+  wake_.notify_all();
+  take_tasks(job, 0);
+  std::unique_lock lock(mutex_);
+  job_ = nullptr;
+  idle_.wait(lock, [this] { return busy_helpers_ == 0; });
+}
+
+void ThreadPool::take_tasks(const Job& job, int thread) {
+  for (std::size_t task = next_task_++; task < job.tasks; task = next_task_++) {
+    job.call(job.body, task, thread);
+  }
+}
+
+void ThreadPool::help(int thread) {
+  std::uint64_t seen = 0;
+  std::unique_lock lock(mutex_);
+  while (true) {
+    wake_.wait(lock, [&] { return stopping_ || (job_ != nullptr && generation_ != seen); });
+    if (stopping_) return;
+    seen = generation_;
+    const Job& job = *job_;
+    ++busy_helpers_;
+    lock.unlock();
+    take_tasks(job, thread);
+    lock.lock();
+    if (--busy_helpers_ == 0) idle_.notify_one();
+  }
+}
+
+}  // namespace weightwire

@@ -1,0 +1,83 @@
+// The library's threads. docs/threads.md says who runs on which.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace weightwire {
+
+/// Starts a named thread that blocks the host's signals, so that the host's threads get them.
+std::thread start_thread(const char* name, std::function<void()> body);
+
+/// The cores that this process may run on.
+int available_cores();
+
+/// Runs jobs on one thread, in order. Jobs must not throw.
+class Worker {
+ public:
+  explicit Worker(const char* name);
+  ~Worker() { stop(); }
+
+  void post(std::function<void()> job);
+  /// Finishes the running job, and drops the others and all later ones.
+  void stop();
+
+ private:
+  void run();
+
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::deque<std::function<void()>> jobs_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+/// Splits a pass over the calling thread and some helpers. One caller at a time.
+class ThreadPool {
+ public:
+  /// `threads` counts the caller. 0 means the cores available, 16 at most.
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+
+  [[nodiscard]] int size() const { return static_cast<int>(helpers_.size()) + 1; }
+
+  /// Calls body(task, thread) for each task below `tasks`, with thread below size(). It allocates
+  /// nothing, and does not wait for a helper that has not woken. `body` must not throw.
+  template <class Body>
+  void for_each(std::size_t tasks, const Body& body) {
+    run({tasks, &body, [](const void* erased, std::size_t task, int thread) {
+           (*static_cast<const Body*>(erased))(task, thread);
+         }});
+  }
+
+ private:
+  struct Job {
+    std::size_t tasks = 0;
+    const void* body = nullptr;
+    void (*call)(const void*, std::size_t, int) = nullptr;
+  };
+
+  void run(const Job& job);
+  void take_tasks(const Job& job, int thread);
+  void help(int thread);
+  void stop();
+
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::condition_variable idle_;
+  const Job* job_ = nullptr;
+  std::uint64_t generation_ = 0;
+  int busy_helpers_ = 0;
+  bool stopping_ = false;
+  std::atomic<std::size_t> next_task_ = 0;
+  std::vector<std::thread> helpers_;
+};
+
+}  // namespace weightwire

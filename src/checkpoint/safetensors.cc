@@ -1,0 +1,235 @@
+#include "checkpoint/safetensors.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+#include <fstream>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "base/failure.h"
+
+namespace weightwire {
+namespace {
+
+namespace fs = std::filesystem;
+using Json = nlohmann::json;
+
+constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
+
+// In the order of DType.
+constexpr std::array<std::string_view, 18> kDTypeNames = {
+    "BF16", "F16", "F32", "F64", "F8_E4M3", "F8_E4M3FNUZ", "F8_E5M2", "F8_E5M2FNUZ", "F8_E8M0",
+    "I8",   "I16", "I32", "I64", "U8",      "U16",         "U32",     "U64",         "BOOL"};
+
+std::ifstream open_file(const fs::path& file) {
+  std::ifstream stream(file, std::ios::binary);
+  if (!stream) fail<CheckpointError>("cannot open {}: {}", file.string(), std::strerror(errno));
+  return stream;
+}
+
+// A header is shallow. The limit keeps a hostile one from exhausting memory.
+template <class Input>
+Json parse_json(Input&& input, const fs::path& file) {
+  const auto shallow = [&](int depth, Json::parse_event_t, Json&) {
+    if (depth > 16) fail<CheckpointError>("{} holds JSON that is nested too deeply", file.string());
+    return true;
+  };
+  try {
+    return Json::parse(std::forward<Input>(input), shallow);
+  } catch (const Json::exception& error) {
+    fail<CheckpointError>("{} is damaged, so fetch it again: {}", file.string(), error.what());
+  }
+}
+
+std::uint64_t whole_number(const Json& value) {
+  if (!value.is_number_unsigned() || value.get<std::uint64_t>() > std::uint64_t{1} << 62) {
+    throw CheckpointError(value.dump(-1, ' ', true) + " is not a size");
+  }
+  return value.get<std::uint64_t>();
+}
+
+StoredTensor parse_entry(const std::string& name, const Json& entry) {
+  const std::string dtype = entry.at("dtype").get<std::string>();
+  const auto* known = std::find(kDTypeNames.begin(), kDTypeNames.end(), dtype);
+  if (known == kDTypeNames.end()) fail<CheckpointError>("dtype {} is not supported", dtype);
+  StoredTensor stored{{name, {}, static_cast<DType>(known - kDTypeNames.begin())}};
+  for (const Json& extent : entry.at("shape").get_ref<const Json::array_t&>()) {
+    stored.tensor.shape.push_back(static_cast<std::int64_t>(whole_number(extent)));
+  }
+  if (const std::string problem = shape_problem(stored.tensor.shape); !problem.empty()) {
+    fail<CheckpointError>("its shape {}", problem);
+  }
+  const Json& offsets = entry.at("data_offsets");
+  stored.offset = whole_number(offsets.at(0));
+  stored.bytes = stored.tensor.matrix().elements() * dtype_size(stored.tensor.dtype);
+  if (whole_number(offsets.at(1)) != stored.offset + stored.bytes) {
+    fail<CheckpointError>("its offsets do not span the {} bytes of {} {}", stored.bytes, dtype,
+                          describe(stored.tensor.shape));
+  }
+  return stored;
+}
+
+std::vector<StoredTensor> list_file(const fs::path& file) {
+  std::ifstream stream = open_file(file);
+  const std::uint64_t file_bytes = fs::file_size(file);
+  std::array<char, 8> start{};
+  stream.read(start.data(), start.size());
+  if (std::string_view(start.data(), start.size()) == "version ") {
+    fail<CheckpointError>("{} is a Git LFS pointer, not the weights; run `git lfs pull`",
+                          file.string());
+  }
+  const auto header_bytes = std::bit_cast<std::uint64_t>(start);
+  if (header_bytes > kMaxHeaderBytes)
+    fail<CheckpointError>("{} is not a safetensors file", file.string());
+  if (file_bytes < start.size() + header_bytes) {
+    fail<CheckpointError>("{} is cut off inside its header, at {} bytes; fetch it again",
+                          file.string(), file_bytes);
+  }
+  std::string header(header_bytes, '\0');
+  stream.read(header.data(), static_cast<std::streamsize>(header_bytes));
+  return parse_safetensors_header(header, file, file_bytes);
+}
+
+std::vector<StoredTensor> list_indexed(const fs::path& index) {
+  const Json json = parse_json(open_file(index), index);
+  const auto map = json.find("weight_map");
+  const auto is_name = [](const Json& value) { return value.is_string(); };
+  if (map == json.end() || !map->is_object() || !std::all_of(map->begin(), map->end(), is_name)) {
+    fail<CheckpointError>("{} has no weight_map from tensors to files", index.string());
+  }
+  std::map<std::string, std::set<std::string>> names_by_file;
+  for (const auto& [name, file] : map->items()) names_by_file[file.get<std::string>()].insert(name);
+
+  std::vector<StoredTensor> tensors;
+  for (auto& [name, wanted] : names_by_file) {
+    const fs::path file = index.parent_path() / name;
+    if (!fs::exists(file)) {
+      fail<CheckpointError>("the shard {} is missing, though {} lists it; fetch it", file.string(),
+                            index.filename().string());
+    }
+    for (StoredTensor& stored : list_file(file)) {
+      if (wanted.erase(stored.tensor.name) != 0) tensors.push_back(std::move(stored));
+    }
+    if (!wanted.empty()) {
+      fail<CheckpointError>("{} lacks {}, which the index puts there; fetch both again",
+                            file.string(), name_a_few({wanted.begin(), wanted.end()}));
+    }
+  }
+  return tensors;
+}
+
+// Without an index, only names such as model-00002-of-00004.safetensors show that one is missing.
+void require_all_shards(const std::vector<fs::path>& files) {
+  for (const fs::path& file : files) {
+    const std::string stem = file.stem().string();
+    const std::size_t of = stem.rfind("-of-");
+    if (of == std::string::npos) continue;
+    const auto expected = std::strtol(stem.c_str() + of + 4, nullptr, 10);
+    const auto found = std::count_if(files.begin(), files.end(), [&](const fs::path& other) {
+      return other.stem().string().ends_with(stem.substr(of));
+    });
+    if (found >= expected) continue;
+    fail<CheckpointError>("a shard is missing: {} has {} of {}; fetch the rest",
+                          file.parent_path().string(), found, expected);
+  }
+}
+
+std::vector<StoredTensor> list_folder(const fs::path& folder) {
+  std::vector<fs::path> files;
+  std::vector<fs::path> indexes;
+  bool has_pickles = false;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.path().filename().string();
+    if (name.starts_with('.')) continue;
+    if (name.ends_with(".safetensors")) files.push_back(entry.path());
+    if (name.ends_with(".safetensors.index.json")) indexes.push_back(entry.path());
+    has_pickles |= name.ends_with(".bin") || name.ends_with(".pt") || name.ends_with(".pth");
+  }
+  // The order in which transformers looks.
+  if (fs::exists(folder / "model.safetensors")) return list_file(folder / "model.safetensors");
+  if (const fs::path index = folder / "model.safetensors.index.json"; fs::exists(index))
+    return list_indexed(index);
+  if (indexes.size() == 1) return list_indexed(indexes.front());
+  if (files.empty()) {
+    fail<CheckpointError>("{} has no .safetensors file{}", folder.string(),
+                          has_pickles
+                              ? ", only PyTorch pickles such as .bin; convert them to safetensors"
+                              : "; give the folder that holds the model's weights");
+  }
+  require_all_shards(files);
+  std::vector<StoredTensor> tensors;
+  for (const fs::path& file : files) {
+    for (StoredTensor& stored : list_file(file)) tensors.push_back(std::move(stored));
+  }
+  return tensors;
+}
+
+}  // namespace
+
+std::vector<StoredTensor> parse_safetensors_header(std::string_view header, const fs::path& file,
+                                                   std::uint64_t file_bytes) {
+  const Json json = parse_json(header, file);
+  if (!json.is_object()) fail<CheckpointError>("{} is not a safetensors file", file.string());
+  std::vector<StoredTensor> tensors;
+  std::uint64_t needed = 0;
+  for (const auto& [name, entry] : json.items()) {
+    if (name == "__metadata__") continue;
+    try {
+      tensors.push_back(parse_entry(name, entry));
+    } catch (const std::exception& error) {
+      fail<CheckpointError>("{}: cannot read tensor '{}': {}", file.string(), name, error.what());
+    }
+    tensors.back().file = file;
+    tensors.back().offset += sizeof(std::uint64_t) + header.size();
+    needed = std::max(needed, tensors.back().offset + tensors.back().bytes);
+  }
+  if (needed > file_bytes) {
+    fail<CheckpointError>(
+        "{} is cut off: it has {} bytes, and its header describes {}; fetch it again",
+        file.string(), file_bytes, needed);
+  }
+  return tensors;
+}
+
+std::vector<StoredTensor> list_checkpoint(const fs::path& path) {
+  std::vector<StoredTensor> tensors;
+  try {
+    if (!fs::exists(path)) {
+      fail<CheckpointError>("{} does not exist; give a local folder of safetensors files",
+                            path.string());
+    }
+    const bool is_index = path.extension() == ".json";
+    tensors = fs::is_directory(path) ? list_folder(path)
+              : is_index             ? list_indexed(path)
+                                     : list_file(path);
+  } catch (const fs::filesystem_error& error) {
+    fail<CheckpointError>("cannot read {}: {}", error.path1().string(), error.code().message());
+  }
+  std::sort(tensors.begin(), tensors.end(), [](const StoredTensor& a, const StoredTensor& b) {
+    return a.tensor.name < b.tensor.name;
+  });
+  const auto twice = std::adjacent_find(
+      tensors.begin(), tensors.end(),
+      [](const StoredTensor& a, const StoredTensor& b) { return a.tensor.name == b.tensor.name; });
+  if (twice != tensors.end()) {
+    fail<CheckpointError>("'{}' is in both {} and {}; keep one checkpoint in the folder",
+                          twice->tensor.name, twice->file.string(),
+                          std::next(twice)->file.string());
+  }
+  return tensors;
+}
+
+void read_tensor(const StoredTensor& stored, std::uint64_t first, std::span<std::byte> into) {
+  std::ifstream stream = open_file(stored.file);
+  stream.seekg(static_cast<std::streamoff>(stored.offset + first));
+  if (!stream.read(reinterpret_cast<char*>(into.data()),
+                   static_cast<std::streamsize>(into.size()))) {
+    fail<CheckpointError>("{} ended inside '{}'; it has changed since it was opened",
+                          stored.file.string(), stored.tensor.name);
+  }
+}
+
+}  // namespace weightwire

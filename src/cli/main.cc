@@ -1,0 +1,71 @@
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <iostream>
+#include <string_view>
+#include <vector>
+
+#include "base/failure.h"
+#include "cli/command.h"
+#include "weightwire/version.h"
+
+namespace weightwire::cli {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kBadUsage = 2;
+
+void print(const Json& json) {
+  std::cout << json.dump(-1, ' ', false, Json::error_handler_t::replace) << '\n';
+}
+
+int report_error(const std::string& message, bool as_json, int status) {
+  std::cerr << "weightwire: " << message << '\n';
+  if (as_json) print({{"error", message}});
+  return status;
+}
+
+int run(int argc, char** argv, bool as_json) {
+  CLI::App program("Keeps inference engines' weights in step with a trainer", "weightwire");
+  program.set_version_flag("--version", "weightwire " + std::string(library_version()));
+  program.require_subcommand(0, 1);
+  const std::vector<Command> commands = {add_bench(program)};
+  for (const Command& command : commands)
+    command.app->add_flag("--json")->description("Print one JSON object to stdout");
+  try {
+    program.parse(argc, argv);
+  } catch (const CLI::Success& asked) {
+    return program.exit(asked);
+  } catch (const CLI::ParseError& error) {
+    const std::vector<CLI::App*> used = program.get_subcommands();
+    fail<UsageError>("{}; see `weightwire {}--help`", error.what(),
+                     used.empty() ? "" : used.front()->get_name() + " ");
+  }
+  for (const Command& command : commands) {
+    if (!command.app->parsed()) continue;
+    const Result result = command.run();
+    if (as_json) {
+      print(result.json);
+    } else {
+      std::cout << result.text;
+    }
+    return result.ok ? 0 : kFailed;
+  }
+  std::cerr << program.help();
+  return kBadUsage;
+}
+
+}  // namespace
+}  // namespace weightwire::cli
+
+int main(int argc, char** argv) {
+  using namespace weightwire;
+  // Known before parsing, so that a bad flag is answered in JSON too.
+  const bool as_json = std::find(argv + 1, argv + argc, std::string_view("--json")) != argv + argc;
+  try {
+    return cli::run(argc, argv, as_json);
+  } catch (...) {
+    const Failure failure = current_failure();
+    return cli::report_error(failure.message, as_json,
+                             failure.kind == ErrorKind::kUsage ? cli::kBadUsage : cli::kFailed);
+  }
+}

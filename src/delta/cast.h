@@ -1,0 +1,100 @@
+// The casts, on bits, so that every back end rounds alike whatever its floating-point mode.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <type_traits>
+
+#include "base/host_device.h"
+#include "layout/dtype.h"
+
+namespace weightwire {
+
+/// Rounds to nearest even. A NaN keeps its sign and top bits, and becomes quiet.
+WW_HOST_DEVICE std::uint16_t float32_to_bfloat16(std::uint32_t bits) {
+  const bool is_nan = (bits & 0x7fffffffU) > 0x7f800000U;
+  return (is_nan ? bits | 0x400000U : bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16;
+}
+
+/// As above. What is too large becomes infinite.
+WW_HOST_DEVICE std::uint16_t float32_to_float16(std::uint32_t bits) {
+  const std::uint32_t sign = (bits >> 16) & 0x8000U;
+  const std::uint32_t size = bits & 0x7fffffffU;
+  if (size > 0x7f800000U) return sign | 0x7e00U | ((size >> 13) & 0x3ffU);
+  if (size >= 0x477ff000U) return sign | 0x7c00U;  // 65520 and up
+  if (size >= 0x38800000U) {                       // 2^-14 and up: a normal number
+    return sign | ((size - 0x38000000U + 0xfffU + ((size >> 13) & 1U)) >> 13);
+  }
+  if (size <= 0x33000000U) return sign;  // 2^-25 and down
+  const std::uint32_t digits = (size & 0x7fffffU) | 0x800000U;
+  const std::uint32_t dropped = 126 - (size >> 23);
+  return sign | ((digits + (1U << (dropped - 1)) - 1 + ((digits >> dropped) & 1U)) >> dropped);
+}
+
+/// Exact. A NaN keeps all of its bits.
+WW_HOST_DEVICE std::uint32_t float16_to_float32(std::uint16_t bits) {
+  const std::uint32_t sign = (bits & 0x8000U) << 16;
+  const std::uint32_t size = bits & 0x7fffU;
+  if (size >= 0x7c00U) return sign | 0x7f800000U | (size << 13);
+  if (size >= 0x400U) return sign | ((size << 13) + 0x38000000U);
+  if (size == 0) return sign;
+  const std::uint32_t top = ceil_log2(size + 1) - 1;
+  return sign | ((top + 103) << 23) | ((size << (23 - top)) & 0x7fffffU);
+}
+
+template <class Bits>
+struct CopyBits {
+  static constexpr Cast kCast = static_cast<Cast>(std::countr_zero(sizeof(Bits)));
+  using From = Bits;
+  using To = Bits;
+  static WW_HOST_DEVICE To apply(From bits) { return bits; }
+};
+
+template <Cast kWhich>
+struct Narrow {
+  static constexpr Cast kCast = kWhich;
+  using From = std::uint32_t;
+  using To = std::uint16_t;
+  static WW_HOST_DEVICE To apply(From bits) {
+    return kCast == Cast::kFloat32ToBFloat16 ? float32_to_bfloat16(bits) : float32_to_float16(bits);
+  }
+};
+
+template <Cast kWhich>
+struct Widen {
+  static constexpr Cast kCast = kWhich;
+  using From = std::uint16_t;
+  using To = std::uint32_t;
+  static WW_HOST_DEVICE To apply(From bits) {
+    return kCast == Cast::kBFloat16ToFloat32 ? To{bits} << 16 : float16_to_float32(bits);
+  }
+};
+
+template <class Caster>
+constexpr bool kIsCopy = std::is_same_v<typename Caster::From, typename Caster::To>;
+
+enum class Direction { kPublishing, kInstalling };
+
+/// Calls visit(caster) with the type above that performs `cast`.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <Direction kDirection, class Visit>
+WW_HOST_DEVICE void visit_cast(Cast cast, const Visit& visit) {
+  switch (cast) {
+    case Cast::kCopy8: return visit(CopyBits<std::uint8_t>{});
+    case Cast::kCopy16: return visit(CopyBits<std::uint16_t>{});
+    case Cast::kCopy32: return visit(CopyBits<std::uint32_t>{});
+    case Cast::kCopy64: return visit(CopyBits<std::uint64_t>{});
+    default: break;
+  }
+  if constexpr (kDirection == Direction::kPublishing) {
+    if (cast == Cast::kFloat32ToBFloat16) return visit(Narrow<Cast::kFloat32ToBFloat16>{});
+    return visit(Narrow<Cast::kFloat32ToFloat16>{});
+  } else {
+    if (cast == Cast::kBFloat16ToFloat32) return visit(Widen<Cast::kBFloat16ToFloat32>{});
+    return visit(Widen<Cast::kFloat16ToFloat32>{});
+  }
+}
+
+}  // namespace weightwire

@@ -1,0 +1,147 @@
+// Records, manifests and chunks. docs/delta-format.md is the specification.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <initializer_list>
+
+#include "base/host_device.h"
+#include "layout/geometry.h"
+
+namespace weightwire {
+
+static_assert(std::endian::native == std::endian::little, "the format is little-endian");
+
+/// How a record says which elements of its piece it sets.
+enum class Form : std::uint8_t { kNone = 0, kPositions = 1, kBitmap = 2, kWhole = 3 };
+
+constexpr std::uint32_t kMaxRecordBytes = kTileElements * 8;
+constexpr std::uint32_t kBitmapWords = kTileElements / 32;
+
+/// The layout of one changed piece. Values come first, in order of position.
+struct Record {
+  Form form = Form::kNone;
+  std::uint32_t count = 0;
+  /// Where the positions' low bytes, or the bitmap, start.
+  std::uint32_t index_at = 0;
+  /// Before padding.
+  std::uint32_t used_bytes = 0;
+
+  [[nodiscard]] WW_HOST_DEVICE std::uint32_t bytes() const { return align_up(used_bytes, 4); }
+  /// kPositions: change i at position p sets bit i + p / 256 of the bytes from here on.
+  [[nodiscard]] WW_HOST_DEVICE std::uint32_t high_bits_at() const { return index_at + count; }
+
+  static WW_HOST_DEVICE Record of(Form form, std::uint32_t count, const Piece& piece,
+                                  std::uint32_t element_bytes) {
+    if (form == Form::kWhole) count = piece.elements();
+    const std::uint32_t values = count * element_bytes;
+    if (form == Form::kPositions) {
+      return {form, count, values, values + count + (count + (piece.span() - 1) / 256 + 7) / 8};
+    }
+    if (form == Form::kBitmap) {
+      const std::uint32_t bitmap_at = align_up(values, 4);
+      return {form, count, bitmap_at, bitmap_at + (piece.span() + 31) / 32 * 4};
+    }
+    return {form, count, values, values};
+  }
+
+  /// The smallest form, except that a whole piece, which is the fastest, wins when it is close.
+  static WW_HOST_DEVICE Record best(std::uint32_t changed, const Piece& piece,
+                                    std::uint32_t element_bytes) {
+    const Record positions = of(Form::kPositions, changed, piece, element_bytes);
+    const Record bitmap = of(Form::kBitmap, changed, piece, element_bytes);
+    const Record whole = of(Form::kWhole, changed, piece, element_bytes);
+    const Record sparse = bitmap.bytes() < positions.bytes() ? bitmap : positions;
+    return sparse.bytes() >= whole.bytes() - whole.bytes() / 8 ? whole : sparse;
+  }
+};
+
+/// Where a record may start in a chunk: values are aligned, and whole pieces move as vectors.
+WW_HOST_DEVICE std::uint32_t record_alignment(Form form, std::uint32_t element_bytes) {
+  return form == Form::kWhole ? 16 : max_of(element_bytes, 4U);
+}
+
+/// Records in the publisher's log start at multiples of this.
+constexpr std::uint32_t kLogAlignment = 16;
+
+/// What the diff pass found in one piece. Never leaves the publisher.
+class ManifestEntry {
+ public:
+  /// Unchanged.
+  ManifestEntry() = default;
+  WW_HOST_DEVICE ManifestEntry(const Record& record, std::uint64_t log_offset)
+      : bits_(static_cast<std::uint64_t>(record.form) | std::uint64_t{record.count} << 2 |
+              std::uint64_t{record.bytes() / 4} << 15 | log_offset / kLogAlignment << 29) {}
+  /// Changed, but the log had no room: the piece is to be read from the baseline.
+  static WW_HOST_DEVICE ManifestEntry overflow() { return {Record{Form::kWhole}, 0}; }
+
+  [[nodiscard]] bool changed() const { return bits_ != 0; }
+  [[nodiscard]] bool overflowed() const { return changed() && count() == 0; }
+  [[nodiscard]] Form form() const { return static_cast<Form>(bits_ & 3); }
+  [[nodiscard]] std::uint32_t count() const { return (bits_ >> 2) & 0x1fff; }
+  [[nodiscard]] std::uint32_t bytes() const { return ((bits_ >> 15) & 0x3fff) * 4; }
+  [[nodiscard]] std::uint64_t log_offset() const { return (bits_ >> 29) * kLogAlignment; }
+
+ private:
+  std::uint64_t bits_ = 0;
+};
+
+constexpr std::uint32_t kMaxChunkBytes = 64U << 20;
+constexpr std::uint32_t kMaxChunkEntries = 1U << 16;
+/// A chunk's pieces lie less than this far from its first.
+constexpr std::uint32_t kMaxChunkPieceSpan = 1U << 26;
+/// Room for the largest record and its entry.
+constexpr std::uint32_t kMinChunkBytes = kMaxRecordBytes + 256;
+/// Chunks start at multiples of this in memory.
+constexpr std::uint32_t kChunkAlignment = 256;
+
+/// One record of a chunk.
+class ChunkEntry {
+ public:
+  ChunkEntry() = default;
+  /// `piece` counts from the chunk's first piece.
+  ChunkEntry(std::uint32_t piece, Form form, std::uint32_t count, std::uint32_t offset)
+      : bits_(static_cast<std::uint64_t>(form) | std::uint64_t{count - 1} << 2 |
+              std::uint64_t{offset / 4} << 14 | std::uint64_t{piece} << 38) {}
+
+  [[nodiscard]] WW_HOST_DEVICE Form form() const { return static_cast<Form>(bits_ & 3); }
+  [[nodiscard]] WW_HOST_DEVICE std::uint32_t count() const { return ((bits_ >> 2) & 0xfff) + 1; }
+  [[nodiscard]] WW_HOST_DEVICE std::uint32_t offset() const {
+    return ((bits_ >> 14) & 0xffffff) * 4;
+  }
+  [[nodiscard]] WW_HOST_DEVICE std::uint32_t piece() const { return bits_ >> 38; }
+
+ private:
+  std::uint64_t bits_ = 0;
+};
+
+/// A chunk is its records, then its entries. This description travels beside it, as a message.
+struct ChunkHeader {
+  std::uint32_t first_piece = 0;
+  std::uint32_t entries = 0;
+  /// A multiple of 8.
+  std::uint32_t record_bytes = 0;
+
+  [[nodiscard]] WW_HOST_DEVICE std::uint64_t bytes() const {
+    return record_bytes + std::uint64_t{entries} * sizeof(ChunkEntry);
+  }
+};
+
+/// A chunk's checksum is the sum of these over its 64-bit words, so threads may add in any order.
+WW_HOST_DEVICE std::uint64_t checksum_term(std::uint64_t seed, std::uint64_t index,
+                                           std::uint64_t word) {
+  return mix(word ^ (seed + index * 0x9e3779b97f4a7c15ULL));
+}
+
+/// Ties a checksum to one sending of one chunk, so that stale bytes in a slot never pass.
+inline std::uint64_t checksum_seed(std::uint64_t epoch, std::uint64_t link, std::uint64_t sequence,
+                                   const ChunkHeader& header) {
+  std::uint64_t seed = 0;
+  for (const std::uint64_t part : {epoch, link, sequence, std::uint64_t{header.first_piece},
+                                   std::uint64_t{header.entries} << 32 | header.record_bytes}) {
+    seed = mix(seed ^ part);
+  }
+  return seed;
+}
+
+}  // namespace weightwire

@@ -1,0 +1,143 @@
+// What kernels are given. The tables are flat arrays in the device's memory, so that one launch
+// covers every tensor.
+#pragma once
+
+#include <cstdint>
+
+#include "delta/format.h"
+#include "layout/dtype.h"
+#include "layout/geometry.h"
+
+namespace weightwire {
+
+/// A trainer slab.
+struct SourceSlab {
+  Area area;
+  View weights;
+  View baseline;
+  NonFiniteTest nonfinite;
+  std::uint32_t first_piece = 0;
+  Cast cast = Cast::kCopy16;
+  /// Of a served element.
+  std::uint8_t element_bytes = 0;
+
+  /// The part of `view`, which is `weights` or `baseline`, that starts at `piece`.
+  [[nodiscard]] WW_HOST_DEVICE View at(const View& view, const Piece& piece) const {
+    return view.from(piece.row - area.rect.row, piece.col - area.rect.col);
+  }
+};
+
+constexpr int kPublishingCasts = static_cast<int>(Cast::kFloat32ToFloat16) + 1;
+
+struct SourceTable {
+  const SourceSlab* slabs = nullptr;
+  const std::uint32_t* slab_of_piece = nullptr;
+  /// Pieces are numbered by cast: those of cast c start here at c, and end at c + 1.
+  std::uint32_t first_piece_of_cast[kPublishingCasts + 1] = {};
+
+  [[nodiscard]] std::uint32_t pieces() const { return first_piece_of_cast[kPublishingCasts]; }
+};
+
+/// The free part of the log's ring. A record that starts near the end runs on into spare bytes.
+struct LogWindow {
+  std::uint64_t start = 0;
+  std::uint64_t bytes = 0;
+  std::uint64_t ring_bytes = 0;
+
+  [[nodiscard]] WW_HOST_DEVICE std::uint64_t offset_of(std::uint64_t cursor) const {
+    return start + cursor - (start + cursor >= ring_bytes ? ring_bytes : 0);
+  }
+};
+
+/// What a diff pass adds up. All zero before it. The type is the one that CUDA's atomics take.
+struct DiffTotals {
+  /// Bytes of the window handed out. May run past its end.
+  unsigned long long cursor = 0;
+  /// On a cache line of its own, or a GPU would queue its atomics behind the cursor's.
+  alignas(128) unsigned long long changed_elements = 0;
+  unsigned long long overflowed_pieces = 0;
+  /// The largest nonfinite_key(), which is that of the first such element; or zero.
+  unsigned long long nonfinite = 0;
+
+  static WW_HOST_DEVICE std::uint64_t nonfinite_key(std::uint32_t piece, std::uint32_t position) {
+    return ~(std::uint64_t{piece} << kTileShift | position);
+  }
+  [[nodiscard]] std::uint32_t nonfinite_piece() const { return ~nonfinite >> kTileShift; }
+  [[nodiscard]] std::uint32_t nonfinite_position() const { return ~nonfinite % kTileElements; }
+};
+
+/// Casts the weights, compares them with the baseline, writes each changed piece's record to the
+/// log and its entry to the manifest, finds non-finite values and updates the baseline.
+struct DiffJob {
+  SourceTable table;
+  std::byte* log = nullptr;
+  LogWindow window;
+  ManifestEntry* manifest = nullptr;
+  DiffTotals* totals = nullptr;
+};
+
+/// One record's way into a chunk.
+struct Move {
+  ChunkEntry entry;
+  /// An offset in the log, or the number of a piece of the baseline.
+  std::uint64_t from = 0;
+  std::uint32_t bytes = 0;
+  /// Zero bytes between this record and what follows it.
+  std::uint32_t padding = 0;
+};
+
+/// Gathers records into a chunk.
+struct PackJob {
+  SourceTable table;
+  /// Null if the records are whole pieces of the baseline.
+  const std::byte* log = nullptr;
+  ChunkHeader header;
+  /// header.entries of them, in host memory.
+  const Move* moves = nullptr;
+  std::byte* chunk = nullptr;
+  std::uint64_t seed = 0;
+};
+
+/// An engine slab that a route writes to.
+struct Target {
+  Rect rect;
+  View view;
+  Cast cast = Cast::kCopy16;
+};
+
+struct SinkRoute {
+  Area area;
+  std::uint32_t first_piece = 0;
+  std::uint32_t first_target = 0;
+  std::uint32_t targets = 0;
+  std::uint32_t element_bytes = 0;
+};
+
+/// The pieces of all routes from all sources, numbered in one run.
+struct SinkTable {
+  const SinkRoute* routes = nullptr;
+  const Target* targets = nullptr;
+  const std::uint32_t* route_of_piece = nullptr;
+};
+
+/// A chunk in staging. `table` is in the device's memory too.
+struct StagedChunk {
+  const std::byte* data = nullptr;
+  const SinkTable* table = nullptr;
+  /// Its first_piece is numbered as in `table`.
+  ChunkHeader header;
+  /// Where the pieces of this chunk's source end.
+  std::uint32_t piece_limit = 0;
+
+  [[nodiscard]] WW_HOST_DEVICE const ChunkEntry* entries() const {
+    return reinterpret_cast<const ChunkEntry*>(data + header.record_bytes);
+  }
+};
+
+/// What a check of a chunk adds up.
+struct CheckTotals {
+  unsigned long long checksum = 0;
+  unsigned long long bad_entries = 0;
+};
+
+}  // namespace weightwire

@@ -1,0 +1,103 @@
+#include "delta/pieces.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/failure.h"
+
+namespace weightwire {
+namespace {
+
+std::size_t baseline_bytes_of(const SourceSlab& slab) {
+  return align_up<std::size_t>(slab.area.rect.elements() * slab.element_bytes, 64);
+}
+
+}  // namespace
+
+std::uint32_t number_pieces(const Area& area, std::uint32_t& total) {
+  if (area.pieces() > kMaxPieces - total) {
+    fail<LayoutError>("one rank holds more than {} tiles; spread the model over more ranks",
+                      kMaxPieces);
+  }
+  return std::exchange(total, total + area.pieces());
+}
+
+SourcePieces::SourcePieces(const Shards& shards) {
+  const Layout& layout = shards.layout();
+  for (std::uint32_t i = 0; i < layout.slabs.size(); ++i) {
+    const Slab& slab = layout.slabs[i];
+    const SlabMemory& memory = shards.memory()[i];
+    const DType served = layout.tensors[slab.tensor].dtype;
+    slabs_.push_back(
+        {.area = layout.area(slab),
+         .weights = memory.view,
+         .nonfinite = memory.allow_nonfinite ? NonFiniteTest{} : nonfinite_test(served),
+         .cast = publishing_cast(memory.stored, served).value(),
+         .element_bytes = static_cast<std::uint8_t>(dtype_size(served))});
+  }
+  const auto owner_of = [&](std::uint32_t i) {
+    const std::uint32_t first = layout.slabs[i].storage;
+    const bool alike = slabs_[first].area.grid.col_shift == slabs_[i].area.grid.col_shift &&
+                       slabs_[first].nonfinite.mask == slabs_[i].nonfinite.mask;
+    return alike ? first : i;
+  };
+  std::uint32_t total = 0;
+  for (int cast = 0; cast < kPublishingCasts; ++cast) {
+    for (std::uint32_t i = 0; i < slabs_.size(); ++i) {
+      if (slabs_[i].cast != static_cast<Cast>(cast)) continue;
+      if (owner_of(i) != i) {
+        slabs_[i].first_piece = slabs_[owner_of(i)].first_piece;
+        continue;
+      }
+      slabs_[i].first_piece = number_pieces(slabs_[i].area, total);
+      baseline_bytes_ += baseline_bytes_of(slabs_[i]);
+      owners_.push_back(i);
+    }
+    numbering_.first_piece_of_cast[cast + 1] = total;
+  }
+}
+
+void SourcePieces::place_baselines(std::byte* memory) {
+  for (const std::uint32_t owner : owners_) {
+    SourceSlab& slab = slabs_[owner];
+    slab.baseline = {memory, slab.area.rect.cols * slab.element_bytes, slab.element_bytes};
+    memory += baseline_bytes_of(slab);
+  }
+}
+
+std::uint32_t SourcePieces::slab_of(std::uint32_t piece) const {
+  return *std::prev(std::partition_point(owners_.begin(), owners_.end(), [&](std::uint32_t owner) {
+    return slabs_[owner].first_piece <= piece;
+  }));
+}
+
+FeedPieces::FeedPieces(const SourcePieces& source, const std::vector<Request>& requests) {
+  std::uint32_t total = 0;
+  for (std::uint32_t index = 0; index < requests.size(); ++index) {
+    const Request& request = requests[index];
+    const SourceSlab* slab =
+        request.slab < source.slabs().size() ? &source.slabs()[request.slab] : nullptr;
+    if (slab == nullptr || !lies_within(request.window, slab->area.rect) ||
+        intersect(slab->area.grid.round_out(request.window), slab->area.rect) != request.window) {
+      fail<LayoutError>("request {} is not whole tiles of a tensor that this rank holds", index);
+    }
+    const Area& all = slab->area;
+    const Area window{request.window, all.grid};
+    std::uint32_t first = number_pieces(window, total);
+    std::int64_t in_source = slab->first_piece +
+                             (window.first_tile_row() - all.first_tile_row()) * all.across() +
+                             (window.first_tile_col() - all.first_tile_col());
+    const auto length = static_cast<std::uint32_t>(
+        window.across() == all.across() ? window.pieces() : window.across());
+    for (; first < total; first += length, in_source += all.across()) {
+      runs_.push_back({first, length, static_cast<std::uint32_t>(in_source), index, slab});
+    }
+  }
+}
+
+std::vector<FeedPieces::Run>::const_iterator FeedPieces::run_of(std::uint32_t piece) const {
+  return std::partition_point(runs_.begin(), runs_.end(),
+                              [&](const Run& run) { return run.end() <= piece; });
+}
+
+}  // namespace weightwire

@@ -1,0 +1,64 @@
+// All that differs between CPU and CUDA weights. Everything above it is written once.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "base/memory.h"
+#include "delta/jobs.h"
+#include "layout/shards.h"
+#include "weightwire/tensor.h"
+
+namespace weightwire {
+
+/// Passes (diff and install) run on the caller's stream, after the pass before, and on the CPU
+/// they end before they return. The other operations block, and use a stream of the library's.
+/// pack() and check() are for one thread at a time; so are passes; the rest is thread-safe.
+/// Buffers may outlive their backend.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  [[nodiscard]] virtual MemoryKind memory_kind() const = 0;
+  /// Device memory that the backend holds for itself.
+  [[nodiscard]] virtual std::size_t scratch_bytes() const = 0;
+
+  /// Makes the device current on a thread that the library owns.
+  virtual void adopt_thread() = 0;
+
+  /// Zeroed, and aligned for chunks. Throws MemoryError.
+  virtual Buffer allocate(std::size_t bytes) = 0;
+  /// Lets the device read and write host memory at the same address, while the result lives.
+  virtual Buffer pin(std::span<std::byte> host) = 0;
+  /// Between any two of host and device memory.
+  virtual void copy(void* to, const void* from, std::size_t bytes) = 0;
+  /// Whether a kernel may touch the byte at `at`.
+  virtual bool can_access(void* at, bool write) = 0;
+
+  /// Throws UsageError if `stream` is being captured into a graph.
+  virtual void require_not_capturing(Stream stream) = 0;
+  virtual void diff(const DiffJob& job, Stream stream) = 0;
+  /// The chunks have passed check(), and no piece is in two of them.
+  virtual void install(std::span<const StagedChunk> chunks, Stream stream) = 0;
+  /// Blocks until every pass enqueued so far has ended.
+  virtual void wait_for_passes() = 0;
+
+  /// Returns the chunk's checksum.
+  virtual std::uint64_t pack(const PackJob& job) = 0;
+  virtual CheckTotals check(const StagedChunk& chunk, std::uint64_t seed) = 0;
+};
+
+std::unique_ptr<Backend> make_cpu_backend(int threads);
+/// Throws DeviceError if this build, or this machine, has no such GPU.
+std::unique_ptr<Backend> make_cuda_backend(int index);
+
+std::unique_ptr<Backend> make_backend(Device device, int threads);
+
+/// The backend for `shards`. Throws a LayoutError that lists the views that it cannot read, or
+/// write if `write` is set.
+std::unique_ptr<Backend> open_backend(const Shards& shards, int threads, bool write);
+
+/// For destructors: waits for passes before their memory goes, and only logs a failure.
+void finish_passes(Backend& backend) noexcept;
+
+}  // namespace weightwire

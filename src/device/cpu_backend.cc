@@ -1,0 +1,54 @@
+#include <cstring>
+
+#include "base/threads.h"
+#include "cpu/kernels.h"
+#include "device/backend.h"
+
+namespace weightwire {
+namespace {
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(int threads)
+      : pool_(threads), scratch_(allocate_host(cpu::diff_scratch_bytes() * pool_.size())) {}
+
+  [[nodiscard]] MemoryKind memory_kind() const override { return MemoryKind::kHost; }
+  [[nodiscard]] std::size_t scratch_bytes() const override { return scratch_.size(); }
+  void adopt_thread() override {}
+
+  Buffer allocate(std::size_t bytes) override { return allocate_host(bytes); }
+  Buffer pin(std::span<std::byte> /*host*/) override { return {}; }
+  void copy(void* to, const void* from, std::size_t bytes) override {
+    if (bytes != 0) std::memcpy(to, from, bytes);
+  }
+  bool can_access(void* at, bool write) override { return host_can_access(at, write); }
+
+  void require_not_capturing(Stream /*stream*/) override {}
+  void diff(const DiffJob& job, Stream /*stream*/) override {
+    cpu::diff(job, pool_, scratch_.data());
+  }
+  void install(std::span<const StagedChunk> chunks, Stream /*stream*/) override {
+    cpu::install(chunks, pool_);
+  }
+  void wait_for_passes() override {}
+
+  std::uint64_t pack(const PackJob& job) override {
+    cpu::pack(job);
+    return cpu::checksum(job.chunk, job.header.bytes(), job.seed);
+  }
+  CheckTotals check(const StagedChunk& chunk, std::uint64_t seed) override {
+    return {cpu::checksum(chunk.data, chunk.header.bytes(), seed), cpu::count_bad_entries(chunk)};
+  }
+
+ private:
+  ThreadPool pool_;
+  Buffer scratch_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_cpu_backend(int threads) {
+  return std::make_unique<CpuBackend>(threads);
+}
+
+}  // namespace weightwire

@@ -1,0 +1,184 @@
+#include <cuda_runtime.h>
+
+#include "base/failure.h"
+#include "base/units.h"
+#include "cuda/kernels.h"
+#include "cuda/runtime.h"
+#include "device/backend.h"
+
+namespace weightwire {
+namespace {
+
+using cuda::check_call;
+using cuda::DeviceScope;
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(int index) : index_(index) {
+    const DeviceScope scope(index_);
+    stream_ = cuda::make_stream();
+    last_pass_ = cuda::make_event();
+    moves_ = allocate(kMaxChunkEntries * sizeof(Move));
+    totals_ = allocate(sizeof(CheckTotals));
+    // Loading a kernel may synchronise the context, which must not happen inside a pass.
+    cuda::load_kernels();
+  }
+
+  [[nodiscard]] MemoryKind memory_kind() const override { return MemoryKind::kCuda; }
+  [[nodiscard]] std::size_t scratch_bytes() const override {
+    return moves_.size() + totals_.size();
+  }
+  void adopt_thread() override { check_call(cudaSetDevice(index_), "cudaSetDevice"); }
+
+  Buffer allocate(std::size_t bytes) override {
+    if (bytes == 0) return {};
+    const DeviceScope scope(index_);
+    void* data = nullptr;
+    const cudaError_t status = cudaMalloc(&data, bytes);
+    if (status == cudaErrorMemoryAllocation) {
+      cudaGetLastError();
+      fail<MemoryError>("cannot allocate {} on cuda:{}; free some memory, or lower device_budget",
+                        format_size(bytes), index_);
+    }
+    check_call(status, "cudaMalloc");
+    Buffer buffer = hold(static_cast<std::byte*>(data), bytes, cudaFree);
+    check_call(cudaMemsetAsync(data, 0, bytes, stream_.get()), "cudaMemsetAsync");
+    finish();
+    return buffer;
+  }
+
+  Buffer pin(std::span<std::byte> host) override {
+    if (host.empty()) return {};
+    const DeviceScope scope(index_);
+    const cudaError_t status = cudaHostRegister(host.data(), host.size(),
+                                                cudaHostRegisterMapped | cudaHostRegisterPortable);
+    // A UCX with CUDA support pins what it allocates.
+    const bool pinned_by_owner = status == cudaErrorHostMemoryAlreadyRegistered;
+    if (status != cudaSuccess) cudaGetLastError();
+    if (status != cudaSuccess && !pinned_by_owner) {
+      fail<MemoryError>("cannot pin {} of host memory ({}); free some, or lower the budgets",
+                        format_size(host.size()), cudaGetErrorString(status));
+    }
+    Buffer pin = pinned_by_owner ? Buffer() : hold(host.data(), host.size(), cudaHostUnregister);
+    if (!can_access(host.data(), true)) {
+      fail<DeviceError>("cuda:{} cannot read pinned host memory at its host address", index_);
+    }
+    return pin;
+  }
+
+  void copy(void* to, const void* from, std::size_t bytes) override {
+    if (bytes == 0) return;
+    const DeviceScope scope(index_);
+    enqueue_copy(to, from, bytes);
+    finish();
+  }
+
+  bool can_access(void* at, bool /*write*/) override {
+    const DeviceScope scope(index_);
+    cudaPointerAttributes attributes{};
+    if (cudaPointerGetAttributes(&attributes, at) != cudaSuccess) {
+      cudaGetLastError();
+      return false;
+    }
+    if (attributes.type == cudaMemoryTypeDevice) return attributes.device == index_;
+    return attributes.type != cudaMemoryTypeUnregistered && attributes.devicePointer == at;
+  }
+
+  void require_not_capturing(Stream stream) override {
+    const DeviceScope scope(index_);
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    const cudaError_t status = cudaStreamIsCapturing(stream, &capture);
+    if (status == cudaErrorStreamCaptureImplicit || capture != cudaStreamCaptureStatusNone) {
+      cudaGetLastError();
+      fail<UsageError>("the stream is being captured into a CUDA graph; call this outside capture");
+    }
+    check_call(status, "cudaStreamIsCapturing");
+  }
+
+  void diff(const DiffJob& job, Stream stream) override {
+    run_pass(stream, [&] { cuda::diff(job, stream); });
+  }
+
+  void install(std::span<const StagedChunk> chunks, Stream stream) override {
+    run_pass(stream, [&] { cuda::install(chunks.data(), chunks.size(), stream); });
+  }
+
+  void wait_for_passes() override {
+    const DeviceScope scope(index_);
+    check_call(cudaEventSynchronize(last_pass_.get()), "waiting for a pass");
+  }
+
+  std::uint64_t pack(const PackJob& job) override {
+    const DeviceScope scope(index_);
+    enqueue_copy(moves_.data(), job.moves, job.header.entries * sizeof(Move));
+    PackJob on_device = job;
+    on_device.moves = moves_.as<Move>();
+    cuda::pack(on_device, stream_.get());
+    return add_up({.data = job.chunk, .header = job.header}, job.seed).checksum;
+  }
+
+  CheckTotals check(const StagedChunk& chunk, std::uint64_t seed) override {
+    const DeviceScope scope(index_);
+    return add_up(chunk, seed);
+  }
+
+ private:
+  Buffer hold(std::byte* data, std::size_t bytes, cudaError_t (*release)(void*)) const {
+    return {data, bytes, [index = index_, release](std::byte* at) {
+              // Fails harmlessly once the process has begun to exit.
+              const DeviceScope scope(index, std::nothrow);
+              if (release(at) != cudaSuccess) cudaGetLastError();
+            }};
+  }
+
+  template <class Enqueue>
+  void run_pass(Stream stream, const Enqueue& enqueue) {
+    const DeviceScope scope(index_);
+    // The pass before may have been given another stream.
+    check_call(cudaStreamWaitEvent(stream, last_pass_.get(), 0), "cudaStreamWaitEvent");
+    enqueue();
+    check_call(cudaEventRecord(last_pass_.get(), stream), "cudaEventRecord");
+  }
+
+  CheckTotals add_up(const StagedChunk& chunk, std::uint64_t seed) {
+    CheckTotals totals;
+    cuda::check(chunk, seed, totals_.as<CheckTotals>(), stream_.get());
+    enqueue_copy(&totals, totals_.data(), sizeof totals);
+    finish();
+    return totals;
+  }
+
+  void enqueue_copy(void* to, const void* from, std::size_t bytes) {
+    check_call(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_.get()),
+               "cudaMemcpyAsync");
+  }
+
+  void finish() { check_call(cudaStreamSynchronize(stream_.get()), "cudaStreamSynchronize"); }
+
+  int index_;
+  cuda::OwnedStream stream_;
+  cuda::OwnedEvent last_pass_;
+  Buffer moves_;
+  Buffer totals_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_cuda_backend(int index) {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status != cudaSuccess) {
+    cudaGetLastError();
+    fail<DeviceError>(
+        "cannot use cuda:{}: no GPU with a working driver was found ({}); use the CPU, or check "
+        "`nvidia-smi` and CUDA_VISIBLE_DEVICES",
+        index, cudaGetErrorString(status));
+  }
+  if (index < 0 || index >= count) {
+    fail<DeviceError>("cannot use cuda:{}: this process sees {} GPUs; check CUDA_VISIBLE_DEVICES",
+                      index, count);
+  }
+  return std::make_unique<CudaBackend>(index);
+}
+
+}  // namespace weightwire

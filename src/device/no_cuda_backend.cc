@@ -1,0 +1,13 @@
+#include "base/failure.h"
+#include "device/backend.h"
+
+namespace weightwire {
+
+std::unique_ptr<Backend> make_cuda_backend(int index) {
+  fail<DeviceError>(
+      "cannot use cuda:{}: weightwire was built without CUDA; use the CPU, or install the CUDA "
+      "Toolkit and build again",
+      index);
+}
+
+}  // namespace weightwire

@@ -1,0 +1,46 @@
+// Builds the descriptor tables in a device's memory.
+#pragma once
+
+#include <vector>
+
+#include "delta/pieces.h"
+#include "device/backend.h"
+#include "layout/catalog.h"
+#include "layout/shards.h"
+
+namespace weightwire {
+
+class SourceTableMemory {
+ public:
+  /// The baselines of `pieces` have been placed.
+  SourceTableMemory(const SourcePieces& pieces, Backend& backend);
+  static std::size_t bytes_for(const SourcePieces& pieces);
+
+  [[nodiscard]] const SourceTable& table() const { return table_; }
+
+ private:
+  Buffer memory_;
+  SourceTable table_;
+};
+
+class SinkTableMemory {
+ public:
+  /// `routes` are sorted by source. Throws LayoutError if they do not fit `shards`.
+  SinkTableMemory(const Shards& shards, const std::vector<Route>& routes, Backend& backend);
+
+  [[nodiscard]] std::size_t bytes() const { return memory_.size(); }
+  /// The chunk at `data`, whose header numbers pieces as `source` does.
+  [[nodiscard]] StagedChunk chunk(std::uint32_t source, const std::byte* data,
+                                  ChunkHeader header) const;
+
+ private:
+  struct PieceRange {
+    std::uint32_t first = 0;
+    std::uint32_t end = 0;
+  };
+
+  Buffer memory_;
+  std::vector<PieceRange> pieces_of_source_;
+};
+
+}  // namespace weightwire

@@ -1,0 +1,151 @@
+#include "net/channel.h"
+
+#include <algorithm>
+#include <deque>
+
+namespace weightwire::net {
+namespace {
+
+// Lengths that stand alone. Each ping gets a pong, so the two ends need not share a timeout.
+constexpr std::uint32_t kPing = 0;
+constexpr std::uint32_t kPong = ~std::uint32_t{0};
+
+struct Packet {
+  std::uint32_t length = 0;
+  Frame body = {};
+};
+
+void read_packet(Socket& socket, std::uint32_t max_bytes,
+                 std::function<void(Packet&, const std::string& error)> done) {
+  const auto packet = std::make_shared<Packet>();
+  const auto on_length = [&socket, max_bytes, packet,
+                          done = std::move(done)](std::error_code error) {
+    if (error) return done(*packet, describe(error));
+    if (packet->length == kPing || packet->length == kPong) return done(*packet, "");
+    if (packet->length > max_bytes) return done(*packet, "it does not speak weightwire's protocol");
+    packet->body.resize(packet->length);
+    socket.read(packet->body, [packet, done](std::error_code body_error) {
+      done(*packet, body_error ? describe(body_error) : "");
+    });
+  };
+  socket.read(std::as_writable_bytes(std::span(&packet->length, 1)), on_length);
+}
+
+void write_packet(Socket& socket, Packet contents, Socket::Done done) {
+  const auto packet = std::make_shared<Packet>(std::move(contents));
+  socket.write(std::as_bytes(std::span(&packet->length, 1)), packet->body,
+               [packet, done = std::move(done)](std::error_code error) { done(error); });
+}
+
+Packet packet_of(Frame frame) {
+  return {static_cast<std::uint32_t>(frame.size()), std::move(frame)};
+}
+
+}  // namespace
+
+void read_frame(Socket& socket, std::uint32_t max_bytes,
+                std::function<void(Frame, const std::string& error)> done) {
+  read_packet(socket, max_bytes,
+              [done = std::move(done)](Packet& packet, const std::string& error) {
+                done(std::move(packet.body), error);
+              });
+}
+
+void write_frame(Socket& socket, Frame frame, Socket::Done done) {
+  write_packet(socket, packet_of(std::move(frame)), std::move(done));
+}
+
+struct Channel::Impl : std::enable_shared_from_this<Impl> {
+  explicit Impl(Socket connected) : socket(std::move(connected)), timer(socket.loop()) {}
+
+  void read() {
+    read_packet(socket, kMaxFrameBytes,
+                [self = shared_from_this()](const Packet& packet, const std::string& error) {
+                  if (!error.empty()) return self->fail(error);
+                  self->silent_ticks = 0;
+                  self->read();
+                  if (packet.length == kPing && !self->writing) self->send({kPong});
+                  if (!packet.body.empty() && self->listening) self->on_frame(packet.body);
+                });
+  }
+
+  void send(Packet packet) {
+    if (!socket) return;
+    outbox.push_back(std::move(packet));
+    if (!std::exchange(writing, true)) write();
+  }
+
+  void write() {
+    // After a failed write, what the peer last said is still read; the read then fails too.
+    write_packet(socket, std::move(outbox.front()), [self = shared_from_this()](std::error_code) {
+      self->outbox.pop_front();
+      self->writing = !self->outbox.empty();
+      if (self->writing) self->write();
+    });
+  }
+
+  // Counts ticks and not time, so that a process that was stopped does not blame its peers.
+  void tick() {
+    const Seconds period = std::min(silence / 4, Seconds(1));
+    timer.start(period, [this, period] {
+      if (!socket) return;
+      if (++silent_ticks * period > silence) {
+        return fail(fmt::format("it was silent for {:g} s", silence.count()));
+      }
+      if (!writing) send({kPing});
+      tick();
+    });
+  }
+
+  void fail(const std::string& reason) {
+    const std::shared_ptr<Impl> self = shared_from_this();
+    socket.close();
+    timer.cancel();
+    if (std::exchange(listening, false)) on_close(reason);
+  }
+
+  Socket socket;
+  Timer timer;
+  Seconds silence{};
+  std::function<void(const Frame&)> on_frame;
+  std::function<void(const std::string&)> on_close;
+  std::deque<Packet> outbox;
+  bool writing = false;
+  bool listening = true;
+  int silent_ticks = 0;
+};
+
+Channel::Channel(Socket socket, Seconds silence, std::function<void(const Frame&)> on_frame,
+                 std::function<void(const std::string&)> on_close)
+    : impl_(std::make_shared<Impl>(std::move(socket))) {
+  impl_->silence = silence;
+  impl_->on_frame = std::move(on_frame);
+  impl_->on_close = std::move(on_close);
+  impl_->read();
+  impl_->tick();
+}
+
+void Channel::close() noexcept {
+  if (!impl_) return;
+  impl_->listening = false;
+  impl_->socket.close();
+  impl_.reset();
+}
+
+void Channel::send(Frame frame) {
+  if (frame.size() > kMaxFrameBytes) {
+    fail<LayoutError>("a message of {} is over the limit of {}; declare fewer, larger views",
+                      format_size(frame.size()), format_size(kMaxFrameBytes));
+  }
+  if (impl_) impl_->send(packet_of(std::move(frame)));
+}
+
+void Channel::linger() {
+  if (!impl_) return;
+  // Its pending read keeps it alive.
+  const std::shared_ptr<Impl> impl = std::move(impl_);
+  impl->listening = false;
+  impl->timer.start(Seconds(5), [lingering = impl.get()] { lingering->fail(""); });
+}
+
+}  // namespace weightwire::net

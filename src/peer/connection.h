@@ -1,0 +1,34 @@
+// Protocol messages on a channel.
+#pragma once
+
+#include <atomic>
+#include <functional>
+
+#include "net/channel.h"
+#include "protocol/messages.h"
+
+namespace weightwire {
+
+class Connection {
+ public:
+  /// May throw, to refuse the peer with that error. May not destroy the connection.
+  using OnMessage = std::function<void(const Message&)>;
+  /// Runs once: the peer refused us, we refused it, or it is gone. May destroy the connection.
+  using OnEnd = std::function<void(const Failure&)>;
+
+  /// Adds the bytes of each message received to `*received`, unless that is null.
+  Connection(net::Socket socket, Seconds silence, OnMessage on_message, OnEnd on_end,
+             std::atomic<std::uint64_t>* received = nullptr);
+
+  void send(const Message& message) { channel_.send(encode(message)); }
+  /// Tells the peer why, and runs no more callbacks.
+  void refuse(const Failure& failure);
+
+ private:
+  net::Channel channel_;
+};
+
+/// Refuses a peer that has no Connection yet.
+void refuse(net::Socket socket, const Failure& failure);
+
+}  // namespace weightwire

@@ -1,0 +1,48 @@
+// What publishers and subscribers check and derive alike.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "base/failure.h"
+#include "layout/layout.h"
+#include "protocol/messages.h"
+#include "transport/transport.h"
+
+namespace weightwire {
+
+/// Throws UsageError.
+template <class Options>
+void check_common_options(const Options& options) {
+  constexpr int kMaxThreads = 1024;
+  if (options.world_size < 1 || options.world_size > kMaxRanks) {
+    fail<UsageError>("world_size is {}, and must be 1 to {}", options.world_size, kMaxRanks);
+  }
+  if (options.rank < 0 || options.rank >= options.world_size) {
+    fail<UsageError>("rank is {}, and must be 0 to {} for world_size {}", options.rank,
+                     options.world_size - 1, options.world_size);
+  }
+  if (options.threads < 0 || options.threads > kMaxThreads) {
+    fail<UsageError>("threads is {}, and must be 1 to {}, or 0 to choose", options.threads,
+                     kMaxThreads);
+  }
+  if (!(options.peer_timeout > Seconds(0)) || !(options.connect_timeout > Seconds(0))) {
+    fail<UsageError>("peer_timeout and connect_timeout must be above zero");
+  }
+  if (options.run.size() > kMaxNameBytes) {
+    fail<UsageError>("the run name has more than {} bytes", kMaxNameBytes);
+  }
+  require_transport_choice(options.transport);
+}
+
+/// From the kernel's generator, so that it differs between forks and restarts. Never zero.
+std::uint64_t random_id();
+
+/// How large chunks are: small enough to stay in a CPU's cache, and large enough to keep a GPU
+/// busy. `room` is the most that the caller's memory allows.
+std::uint32_t chunk_bytes_within(std::size_t room, MemoryKind kind);
+
+/// The most of a budget that a rank holding `shard_bytes` can put to use.
+std::size_t worth_allocating(std::size_t shard_bytes);
+
+}  // namespace weightwire

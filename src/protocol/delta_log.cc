@@ -1,0 +1,84 @@
+#include "protocol/delta_log.h"
+
+#include <algorithm>
+
+namespace weightwire {
+
+DeltaLog::DeltaLog(std::uint64_t ring_bytes, std::span<ManifestEntry> manifests,
+                   std::size_t max_deltas)
+    : ring_bytes_(ring_bytes), manifests_(manifests), max_deltas_(max_deltas) {}
+
+const Delta* DeltaLog::first_after(std::int64_t step) const {
+  const auto found = std::partition_point(deltas_.begin(), deltas_.end(),
+                                          [&](const Delta& delta) { return delta.step <= step; });
+  return found == deltas_.end() ? nullptr : &*found;
+}
+
+bool DeltaLog::continues(std::int64_t step) const {
+  const Delta* own = first_after(step - 1);
+  return step != kNoStep && (step == base_ || (own != nullptr && own->step == step));
+}
+
+bool DeltaLog::urges_on_from(std::int64_t step) const {
+  std::size_t count = 0;
+  std::uint64_t bytes = 0;
+  for (auto delta = deltas_.rbegin(); delta != deltas_.rend() && delta->step > step; ++delta) {
+    bytes += delta->bytes;
+    // Past an overflow, what is copied now would have to be copied again.
+    if (delta->overflowed || ++count > max_deltas_ / 4 || bytes > ring_bytes_ / 4) return true;
+  }
+  return false;
+}
+
+std::size_t DeltaLog::deltas_in_the_way() const {
+  // The next delta's size is unknown until it is made. Expect it to be like the last.
+  const std::uint64_t wanted = std::min(last_bytes_ + last_bytes_ / 4, ring_bytes_ / 2);
+  std::uint64_t used = ring_used_;
+  std::size_t count = 0;
+  while (deltas_.size() - count >= max_deltas_ || ring_bytes_ - used < wanted) {
+    used -= deltas_[count++].bytes;
+  }
+  return count;
+}
+
+void DeltaLog::drop_oldest() {
+  base_ = deltas_.front().step;
+  ring_used_ -= deltas_.front().bytes;
+  ring_start_ = (ring_start_ + deltas_.front().bytes) % ring_bytes_;
+  first_manifest_ = (first_manifest_ + 1) % max_deltas_;
+  deltas_.pop_front();
+  verdicts_.erase(verdicts_.begin(), verdicts_.lower_bound(base_));
+}
+
+PassSpace DeltaLog::begin_pass(std::int64_t step) {
+  if (deltas_.empty())
+    ring_start_ = first_manifest_ = 0;  // the start is the likeliest to be cached
+  const std::size_t pieces = manifests_.size() / max_deltas_;
+  const std::size_t manifest = (first_manifest_ + deltas_.size()) % max_deltas_;
+  // No engine holds what the first step is compared with, so its records would serve nobody.
+  const std::uint64_t room = head_ == kNoStep ? 0 : ring_bytes_ - ring_used_;
+  pass_step_ = step;
+  pass_space_ = {{(ring_start_ + ring_used_) % ring_bytes_, room, ring_bytes_},
+                 manifests_.subspan(manifest * pieces, pieces)};
+  return pass_space_;
+}
+
+void DeltaLog::end_pass(const DiffTotals& totals) {
+  last_bytes_ = std::min<std::uint64_t>(totals.cursor, pass_space_.window.bytes);
+  ring_used_ += last_bytes_;
+  head_ = std::exchange(pass_step_, kNoStep);
+  deltas_.push_back({head_, pass_space_.manifest, last_bytes_, totals.overflowed_pieces != 0});
+}
+
+void DeltaLog::decide(std::int64_t step, bool committed) {
+  verdicts_[step] = committed;
+  decided_through_ = step;
+}
+
+std::optional<bool> DeltaLog::committed(std::int64_t step) const {
+  if (step > decided_through_) return std::nullopt;
+  const auto verdict = verdicts_.find(step);
+  return verdict != verdicts_.end() && verdict->second;
+}
+
+}  // namespace weightwire

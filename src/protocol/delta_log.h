@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <optional>
+#include <span>
+
+#include "delta/jobs.h"
+#include "protocol/messages.h"
+
+namespace weightwire {
+
+/// What changed from the step before.
+struct Delta {
+  std::int64_t step = kNoStep;
+  std::span<const ManifestEntry> manifest;
+  std::uint64_t bytes = 0;
+  /// Some changed pieces have no record.
+  bool overflowed = false;
+};
+
+/// Where the next diff pass puts its results.
+struct PassSpace {
+  LogWindow window;
+  std::span<ManifestEntry> manifest;
+};
+
+/// Accounts for the deltas that a trainer rank still holds: their records in a ring on the device,
+/// and their manifests on the host. Refused steps stay in it, since they moved the baseline.
+class DeltaLog {
+ public:
+  /// `manifests` has room for `max_deltas` of them.
+  DeltaLog(std::uint64_t ring_bytes, std::span<ManifestEntry> manifests, std::size_t max_deltas);
+
+  /// Oldest first.
+  [[nodiscard]] const std::deque<Delta>& deltas() const { return deltas_; }
+  /// The step that the baseline holds, unless a pass is running.
+  [[nodiscard]] std::int64_t head() const { return head_; }
+  [[nodiscard]] bool pass_running() const { return pass_step_ != kNoStep; }
+  /// Null if there is none.
+  [[nodiscard]] const Delta* first_after(std::int64_t step) const;
+  /// Whether the deltas here lead from `step` to the head.
+  [[nodiscard]] bool continues(std::int64_t step) const;
+  /// Whether a feed at `step` had better take the later deltas before it copies more baseline.
+  [[nodiscard]] bool urges_on_from(std::int64_t step) const;
+
+  /// How many of the oldest deltas must go before the next pass.
+  [[nodiscard]] std::size_t deltas_in_the_way() const;
+  void drop_oldest();
+
+  PassSpace begin_pass(std::int64_t step);
+  void end_pass(const DiffTotals& totals);
+
+  /// Verdicts come in order of step.
+  void decide(std::int64_t step, bool committed);
+  /// Empty while it is undecided. A step that is long gone counts as refused.
+  [[nodiscard]] std::optional<bool> committed(std::int64_t step) const;
+
+ private:
+  std::uint64_t ring_bytes_;
+  std::span<ManifestEntry> manifests_;
+  std::size_t max_deltas_;
+
+  std::deque<Delta> deltas_;
+  std::uint64_t ring_start_ = 0;
+  std::uint64_t ring_used_ = 0;
+  std::size_t first_manifest_ = 0;
+  std::uint64_t last_bytes_ = 0;
+  /// The step that the oldest delta here applies to.
+  std::int64_t base_ = kNoStep;
+  std::int64_t head_ = kNoStep;
+  std::int64_t pass_step_ = kNoStep;
+  PassSpace pass_space_;
+  std::map<std::int64_t, bool> verdicts_;
+  std::int64_t decided_through_ = kNoStep;
+};
+
+}  // namespace weightwire

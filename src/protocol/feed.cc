@@ -1,0 +1,176 @@
+#include "protocol/feed.h"
+
+#include <algorithm>
+
+namespace weightwire {
+
+Feed::Feed(const DeltaLog& log, FeedPieces pieces, std::uint32_t max_chunk_bytes, std::int64_t have,
+           Send send)
+    : log_(log),
+      pieces_(std::move(pieces)),
+      max_chunk_bytes_(max_chunk_bytes),
+      send_(std::move(send)),
+      position_(have),
+      stale_(pieces_.pieces(), !log.continues(have)) {
+  if (log.continues(have)) return;
+  stale_count_ = pieces_.pieces();
+  position_ = log.head();
+  if (position_ != kNoStep) segment_ = Segment{position_};
+}
+
+void Feed::advance() {
+  while (segment_ || open_segment()) {
+    while (parcels_.size() < kWindow && plan_chunk(*segment_)) {
+    }
+    if (!parcels_.empty() || !end_segment(*segment_)) return;
+    segment_.reset();
+  }
+}
+
+bool Feed::open_segment() {
+  const Delta* delta = log_.first_after(position_);
+  if (delta == nullptr) return false;
+  position_ = delta->step;
+  segment_ = Segment{delta->step, delta->manifest, delta->overflowed};
+  return true;
+}
+
+bool Feed::plan_chunk(Segment& segment) {
+  if (segment.cut_short) return false;
+  ChunkPlan plan(ChunkPlan::Origin::kLog, max_chunk_bytes_);
+  if (!segment.manifest.empty()) plan_from_log(segment, plan);
+  if (plan.empty() && stale_count_ != 0 && !log_.urges_on_from(segment.step)) {
+    plan = ChunkPlan(ChunkPlan::Origin::kBaseline, max_chunk_bytes_);
+    plan_from_baseline(plan);
+  }
+  if (plan.empty()) return false;
+  send_(wire::WantT{.sequence = next_sequence_,
+                    .step = segment.step,
+                    .bytes = static_cast<std::uint32_t>(plan.header().bytes())});
+  parcels_.push_back({next_sequence_++, std::make_shared<const ChunkPlan>(std::move(plan))});
+  return true;
+}
+
+void Feed::plan_from_log(Segment& segment, ChunkPlan& plan) {
+  const auto take = [&](const FeedPieces::Run& run, std::uint32_t piece, std::uint32_t in_source) {
+    const ManifestEntry entry = segment.manifest[in_source];
+    if (entry.overflowed()) mark_stale(piece);
+    return !entry.changed() || stale_[piece] || plan.add_from_log(run, piece, entry);
+  };
+  segment.next_piece = pieces_.walk(segment.next_piece, take);
+}
+
+void Feed::plan_from_baseline(ChunkPlan& plan) {
+  const auto take = [&](const FeedPieces::Run& run, std::uint32_t piece, std::uint32_t in_source) {
+    if (!stale_[piece]) return true;
+    if (!plan.add_from_baseline(run, piece, in_source)) return false;
+    stale_[piece] = false;
+    return --stale_count_ != 0;
+  };
+  next_stale_ = pieces_.walk(next_stale_, take);
+  if (plan.empty()) next_stale_ = pieces_.walk(0, take);
+}
+
+bool Feed::end_segment(const Segment& segment) {
+  const std::optional<bool> committed = log_.committed(segment.step);
+  if (!committed) return false;
+  const bool exact = stale_count_ == 0 && baseline_read_at_ <= segment.step;
+  const bool kept_up = exact_ && segment.overflowed && !segment.waited_for;
+  if (exact && (!ever_exact_ || kept_up)) patient_ = true;
+  ever_exact_ |= exact;
+  exact_ = exact;
+  send_(wire::EndT{.step = segment.step, .installable = exact && *committed});
+  return true;
+}
+
+void Feed::on_grant(const wire::GrantT& grant) {
+  const auto parcel = std::find_if(parcels_.begin(), parcels_.end(), [&](const Parcel& each) {
+    return each.sequence == grant.sequence && !each.grant;
+  });
+  if (parcel == parcels_.end()) reject(grant);
+  parcel->grant = grant;
+  hand_back_unused();
+}
+
+void Feed::hand_back_unused() {
+  std::erase_if(parcels_, [this](const Parcel& parcel) {
+    if (parcel.plan || !parcel.grant) return false;
+    send_(wire::ChunkT{.sequence = parcel.sequence});
+    return true;
+  });
+}
+
+std::optional<Shipment> Feed::take_shipment() {
+  for (Parcel& parcel : parcels_) {
+    if (parcel.taken || !parcel.grant || !parcel.plan) continue;
+    if (parcel.plan->origin() == ChunkPlan::Origin::kBaseline) {
+      if (log_.pass_running()) continue;
+      baseline_read_at_ = log_.head();
+    }
+    parcel.taken = true;
+    return Shipment{parcel.sequence, parcel.plan, *parcel.grant};
+  }
+  return std::nullopt;
+}
+
+void Feed::on_shipped(std::uint64_t sequence, std::uint64_t checksum) {
+  const auto parcel = std::find_if(parcels_.begin(), parcels_.end(),
+                                   [&](const Parcel& each) { return each.sequence == sequence; });
+  const ChunkHeader& header = parcel->plan->header();
+  send_(wire::ChunkT{.sequence = sequence,
+                     .first_piece = header.first_piece,
+                     .entries = header.entries,
+                     .record_bytes = header.record_bytes,
+                     .checksum = checksum,
+                     .requests = parcel->plan->requests()});
+  parcels_.erase(parcel);
+}
+
+bool Feed::needs(const Delta& delta) const {
+  return delta.step > position_ || (segment_ && segment_->step == delta.step);
+}
+
+void Feed::forgo(const Delta& delta) {
+  if (!needs(delta)) return;
+  if (delta.step > position_) {
+    mark_changed_stale(delta.manifest, 0);
+    position_ = delta.step;
+  } else if (!segment_->manifest.empty()) {
+    mark_changed_stale(std::exchange(segment_->manifest, {}), segment_->next_piece);
+  }
+  if (segment_) segment_->cut_short = true;
+  for (Parcel& parcel : parcels_) {
+    if (parcel.taken || !parcel.plan || parcel.plan->origin() != ChunkPlan::Origin::kLog) continue;
+    for (const Move& move : parcel.plan->moves()) {
+      mark_stale(parcel.plan->header().first_piece + move.entry.piece());
+    }
+    parcel.plan = nullptr;
+  }
+  hand_back_unused();
+}
+
+void Feed::mark_stale(std::uint32_t piece) {
+  if (!stale_[piece]) ++stale_count_;
+  stale_[piece] = true;
+}
+
+void Feed::mark_changed_stale(std::span<const ManifestEntry> manifest, std::uint32_t from) {
+  pieces_.walk(from, [&](const FeedPieces::Run&, std::uint32_t piece, std::uint32_t in_source) {
+    if (manifest[in_source].changed()) mark_stale(piece);
+    return stale_count_ != pieces_.pieces();
+  });
+}
+
+bool Feed::would_fall_behind(std::int64_t dropped_through) const {
+  return exact_ && std::any_of(log_.deltas().begin(), log_.deltas().end(), [&](const Delta& delta) {
+           return needs(delta) && (delta.overflowed || delta.step <= dropped_through);
+         });
+}
+
+bool Feed::spend_patience() {
+  if (!std::exchange(patient_, false)) return false;
+  if (segment_) segment_->waited_for = true;
+  return true;
+}
+
+}  // namespace weightwire

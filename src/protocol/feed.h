@@ -1,0 +1,107 @@
+// What one trainer rank sends to one engine rank. docs/protocol.md says why it is exact.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "delta/chunk_plan.h"
+#include "protocol/delta_log.h"
+#include "protocol/messages.h"
+
+namespace weightwire {
+
+/// A chunk that has a slot waiting for it on the engine.
+struct Shipment {
+  std::uint64_t sequence = 0;
+  std::shared_ptr<const ChunkPlan> plan;
+  wire::GrantT grant;
+};
+
+class Feed {
+ public:
+  using Send = std::function<void(const Message&)>;
+
+  /// The engine holds step `have`, or kNoStep. `log` must outlive this.
+  Feed(const DeltaLog& log, FeedPieces pieces, std::uint32_t max_chunk_bytes, std::int64_t have,
+       Send send);
+
+  /// Asks for slots and ends steps, as far as the log allows.
+  void advance();
+  /// Throws ConnectionError if nothing was asked for under that number.
+  void on_grant(const wire::GrantT& grant);
+  /// The next chunk to pack, write and flush, if one may go now.
+  std::optional<Shipment> take_shipment();
+  void on_shipped(std::uint64_t sequence, std::uint64_t checksum);
+
+  [[nodiscard]] bool needs(const Delta& delta) const;
+  /// The log is about to drop `delta`, its oldest. What is unsent of it will come from the
+  /// baseline.
+  void forgo(const Delta& delta);
+
+  /// Whether the next pass would cost this feed a version. It drops deltas up to `dropped_through`.
+  [[nodiscard]] bool would_fall_behind(std::int64_t dropped_through) const;
+  /// A feed earns one wait of the trainer's by reaching a version, and another only by taking an
+  /// overflowed step without making the trainer wait. Returns whether it had one to spend.
+  bool spend_patience();
+
+ private:
+  /// Chunks that are asked for, or on their way, at once.
+  static constexpr std::size_t kWindow = 4;
+
+  struct Parcel {
+    std::uint64_t sequence = 0;
+    /// Null once it is called off.
+    std::shared_ptr<const ChunkPlan> plan;
+    std::optional<wire::GrantT> grant = {};
+    bool taken = false;
+  };
+
+  /// The step being sent: first its delta's records, then pieces of the baseline.
+  struct Segment {
+    std::int64_t step = kNoStep;
+    /// Empty for a joiner's first segment, and once the delta is dropped.
+    std::span<const ManifestEntry> manifest = {};
+    bool overflowed = false;
+    std::uint32_t next_piece = 0;
+    /// Nothing more is planned, so that no piece comes twice in one step.
+    bool cut_short = false;
+    bool waited_for = false;
+  };
+
+  bool open_segment();
+  bool plan_chunk(Segment& segment);
+  void plan_from_log(Segment& segment, ChunkPlan& plan);
+  void plan_from_baseline(ChunkPlan& plan);
+  bool end_segment(const Segment& segment);
+  void hand_back_unused();
+  void mark_stale(std::uint32_t piece);
+  void mark_changed_stale(std::span<const ManifestEntry> manifest, std::uint32_t from);
+
+  const DeltaLog& log_;
+  FeedPieces pieces_;
+  std::uint32_t max_chunk_bytes_;
+  Send send_;
+
+  /// Every delta up to this step is sent, being sent, or accounted for in `stale_`.
+  std::int64_t position_;
+  std::optional<Segment> segment_;
+  std::deque<Parcel> parcels_;
+  std::uint64_t next_sequence_ = 0;
+
+  /// Pieces that the deltas alone will not bring up to date.
+  std::vector<bool> stale_;
+  std::uint32_t stale_count_ = 0;
+  std::uint32_t next_stale_ = 0;
+  /// The newest step that the baseline held when it was read. No earlier step is exact after that.
+  std::int64_t baseline_read_at_ = kNoStep;
+
+  bool ever_exact_ = false;
+  bool exact_ = false;
+  bool patient_ = false;
+};
+
+}  // namespace weightwire

@@ -1,0 +1,161 @@
+#include "protocol/sink.h"
+
+#include <algorithm>
+
+namespace weightwire {
+namespace {
+
+// Far above what a feed asks for at once.
+constexpr std::size_t kMaxOpenWants = 64;
+constexpr std::size_t kMaxSegments = 256;
+
+}  // namespace
+
+Sink::Sink(Host& host, Staging& staging, std::uint32_t streams, std::vector<Tier> tiers,
+           bool on_gpu, std::uint32_t max_chunk_bytes)
+    : host_(host),
+      staging_(staging),
+      tiers_(std::move(tiers)),
+      on_gpu_(on_gpu),
+      max_chunk_bytes_(max_chunk_bytes),
+      streams_(streams) {}
+
+void Sink::receive(std::uint32_t stream, const Message& message) {
+  dispatch(
+      message, [&](const wire::WantT& want) { on_want(streams_[stream], want); },
+      [&](const wire::ChunkT& chunk) { on_chunk(stream, chunk); },
+      [&](const wire::EndT& end) { on_end(streams_[stream], end); });
+  advance();
+}
+
+Sink::Segment& Sink::open_segment(Stream& stream, std::int64_t step, const Message& message) {
+  if (stream.segments.empty() || stream.segments.back().ended) {
+    if (step <= stream.last_ended) reject(message);
+    stream.segments.push_back({step});
+  }
+  if (stream.segments.back().step != step) reject(message);
+  return stream.segments.back();
+}
+
+void Sink::on_want(Stream& stream, const wire::WantT& want) const {
+  if (want.sequence != stream.next_sequence++ || want.bytes == 0 || want.bytes > max_chunk_bytes_ ||
+      ++stream.open_wants > kMaxOpenWants) {
+    reject(want);
+  }
+  Segment& segment = open_segment(stream, want.step, want);
+  segment.wants.push_back(want);
+  segment.has_chunks = true;
+}
+
+void Sink::on_chunk(std::uint32_t index, const wire::ChunkT& chunk) {
+  Stream& stream = streams_[index];
+  const auto granted = stream.granted.find(chunk.sequence);
+  if (granted == stream.granted.end()) reject(chunk);
+  Arrival arrival{index, chunk, granted->second, granted->second};
+  if (chunk.entries != 0 &&
+      (arrival.header().bytes() != arrival.landed.bytes || chunk.record_bytes % 8 != 0)) {
+    reject(chunk);
+  }
+  stream.granted.erase(granted);
+  --stream.open_wants;
+  if (chunk.entries == 0) {
+    staging_.release(arrival.landed);
+    --in_flight_;
+    return;
+  }
+  if (arrival.landed.tier == Tier::kHost) {
+    arrival.home = staging_.take(Tier::kDevice, arrival.landed.bytes).value_or(arrival.landed);
+  }
+  host_.check(arrival);
+}
+
+void Sink::on_end(Stream& stream, const wire::EndT& end) {
+  Segment& segment = open_segment(stream, end.step, end);
+  if (stream.open_wants != 0) reject(end);
+  segment.ended = true;
+  segment.installable = end.installable;
+  stream.last_ended = end.step;
+  // Steps that change nothing need no grant, so they could pile up behind a paused sink.
+  if (stream.segments.size() > kMaxSegments && !stream.segments[1].has_chunks) {
+    stream.segments.erase(stream.segments.begin() + 1);
+  }
+}
+
+void Sink::on_checked(const Arrival& arrival, bool passed) {
+  if (arrival.landed != arrival.home) staging_.release(arrival.landed);
+  if (!passed) return staging_.release(arrival.home);  // it stays in flight, so its step never ends
+  checked_.push_back(arrival);
+  --in_flight_;
+  advance();
+}
+
+void Sink::set_pace(Pace pace) {
+  pace_ = pace;
+  advance();
+}
+
+void Sink::advance() {
+  blocked_ = false;
+  // A step begins once every source has spoken of it or of a later one. Otherwise one source's
+  // later step could take the room that another needs for an earlier one.
+  const auto silent = [](const Stream& stream) { return stream.segments.empty(); };
+  while (!pace_.paused && std::none_of(streams_.begin(), streams_.end(), silent)) {
+    std::int64_t step = streams_.front().segments.front().step;
+    for (const Stream& stream : streams_) step = std::min(step, stream.segments.front().step);
+    if (!advance_step(step)) return;
+  }
+}
+
+bool Sink::advance_step(std::int64_t step) {
+  bool ended = true;
+  bool installable = true;
+  bool short_of_room = false;
+  for (std::uint32_t index = 0; index < streams_.size(); ++index) {
+    Segment& segment = streams_[index].segments.front();
+    installable &= segment.step == step && segment.installable;
+    if (segment.step != step) continue;
+    ended &= segment.ended;
+    while (!segment.wants.empty() && grant(index, segment.wants.front())) segment.wants.pop_front();
+    short_of_room |= !segment.wants.empty();
+  }
+  const bool over = ended && in_flight_ == 0;
+  blocked_ = short_of_room && in_flight_ == 0;
+  if (over && installable) {
+    host_.deliver(std::exchange(checked_, {}), step);
+  } else if ((over || blocked_ || pace_.streaming) && !checked_.empty()) {
+    host_.deliver(std::exchange(checked_, {}), kNoStep);
+  }
+  if (!over) return false;
+  for (Stream& stream : streams_) {
+    if (stream.segments.front().step == step) stream.segments.pop_front();
+  }
+  return true;
+}
+
+bool Sink::grant(std::uint32_t index, const wire::WantT& want) {
+  for (std::uint32_t window = 0; window < tiers_.size(); ++window) {
+    const std::optional<Slot> slot = staging_.take(tiers_[window], want.bytes);
+    if (!slot) continue;
+    streams_[index].granted.emplace(want.sequence, *slot);
+    ++in_flight_;
+    host_.send(index, wire::GrantT{.sequence = want.sequence,
+                                   .window = window,
+                                   .offset = slot->offset,
+                                   .on_gpu = on_gpu_ && slot->tier == Tier::kDevice});
+    return true;
+  }
+  return false;
+}
+
+std::vector<std::vector<Slot>> Sink::abandon() {
+  for (const Arrival& arrival : std::exchange(checked_, {})) staging_.release(arrival.home);
+  std::vector<std::vector<Slot>> exposed;
+  for (Stream& stream : streams_) {
+    std::vector<Slot>& slots = exposed.emplace_back();
+    for (const auto& [sequence, slot] : stream.granted) slots.push_back(slot);
+    stream = {};
+  }
+  return exposed;
+}
+
+}  // namespace weightwire

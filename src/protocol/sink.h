@@ -1,0 +1,109 @@
+// One engine rank's side of the protocol: it grants staging to its sources, one step at a time,
+// and turns what they send into batches to install. A state machine, with no sockets, threads or
+// clocks.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <vector>
+
+#include "delta/format.h"
+#include "protocol/messages.h"
+#include "protocol/staging.h"
+
+namespace weightwire {
+
+/// A chunk that a source has written.
+struct Arrival {
+  /// The source's place among this sink's.
+  std::uint32_t stream = 0;
+  wire::ChunkT notice;
+  /// Where it was written, and where it is kept. They differ if it moves on to a GPU.
+  Slot landed;
+  Slot home;
+
+  [[nodiscard]] ChunkHeader header() const {
+    return {notice.first_piece, notice.entries, notice.record_bytes};
+  }
+};
+
+class Sink {
+ public:
+  /// None of these may call back into the Sink.
+  class Host {
+   public:
+    virtual ~Host() = default;
+    virtual void send(std::uint32_t stream, const Message& message) = 0;
+    /// Moves the chunk home, checks it, and then calls on_checked(). Until then its slots are the
+    /// host's.
+    virtual void check(const Arrival& arrival) = 0;
+    /// Batches install in order, and one batch's chunks in any order. Unless `step` is kNoStep, the
+    /// weights are then exactly that step's. The home slots become the host's.
+    virtual void deliver(std::vector<Arrival> batch, std::int64_t step) = 0;
+  };
+
+  /// `tiers` are those that the sources can write to, best first: window 0, window 1.
+  Sink(Host& host, Staging& staging, std::uint32_t streams, std::vector<Tier> tiers, bool on_gpu,
+       std::uint32_t max_chunk_bytes);
+
+  /// Takes Want, Chunk and End. Throws ConnectionError if the source breaks the protocol.
+  void receive(std::uint32_t stream, const Message& message);
+  /// After a chunk that did not pass, all that is left to do is abandon().
+  void on_checked(const Arrival& arrival, bool passed);
+
+  struct Pace {
+    /// Deliver each chunk at once: the engine is waiting to write it in place.
+    bool streaming = false;
+    /// Begin no further step: the engine has too many versions that it has not installed.
+    bool paused = false;
+  };
+  /// Also to be called when staging has been released.
+  void set_pace(Pace pace);
+
+  /// Nothing more can arrive until staging is released.
+  [[nodiscard]] bool blocked() const { return blocked_; }
+
+  /// Ends the sink's work, and releases what it has not delivered. Returns, for each stream, the
+  /// slots that its source may still be writing to.
+  std::vector<std::vector<Slot>> abandon();
+
+ private:
+  struct Segment {
+    std::int64_t step = kNoStep;
+    std::deque<wire::WantT> wants = {};
+    bool has_chunks = false;
+    bool ended = false;
+    bool installable = false;
+  };
+  struct Stream {
+    std::deque<Segment> segments;
+    std::int64_t last_ended = kNoStep;
+    std::uint64_t next_sequence = 0;
+    std::size_t open_wants = 0;
+    std::map<std::uint64_t, Slot> granted;
+  };
+
+  static Segment& open_segment(Stream& stream, std::int64_t step, const Message& message);
+  void on_want(Stream& stream, const wire::WantT& want) const;
+  void on_chunk(std::uint32_t index, const wire::ChunkT& chunk);
+  static void on_end(Stream& stream, const wire::EndT& end);
+  void advance();
+  /// Returns whether the step is over.
+  bool advance_step(std::int64_t step);
+  bool grant(std::uint32_t index, const wire::WantT& want);
+
+  Host& host_;
+  Staging& staging_;
+  std::vector<Tier> tiers_;
+  bool on_gpu_;
+  std::uint32_t max_chunk_bytes_;
+  std::vector<Stream> streams_;
+  Pace pace_;
+  /// Granted, or being checked.
+  std::size_t in_flight_ = 0;
+  std::vector<Arrival> checked_;
+  bool blocked_ = false;
+};
+
+}  // namespace weightwire

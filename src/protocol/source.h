@@ -1,0 +1,63 @@
+// One trainer rank's side of the protocol: its log, its feeds and its send slots. A state machine,
+// with no sockets, threads or clocks.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <set>
+#include <vector>
+
+#include "protocol/delta_log.h"
+#include "protocol/feed.h"
+
+namespace weightwire {
+
+using LinkId = std::uint64_t;
+
+class Source {
+ public:
+  /// Neither function may call back into the Source.
+  class Host {
+   public:
+    virtual ~Host() = default;
+    virtual void send(LinkId link, const Message& message) = 0;
+    /// Packs the chunk in send slot `slot`, and writes and flushes it. Packs finish in order, and
+    /// before a pass that begins later. Ends in on_shipped() or, if the link is gone, release().
+    virtual void ship(LinkId link, std::uint32_t slot, const Shipment& shipment) = 0;
+  };
+
+  Source(Host& host, DeltaLog log, std::uint32_t slots);
+  Source(const Source&) = delete;
+  Source& operator=(const Source&) = delete;
+
+  void add_feed(LinkId link, FeedPieces pieces, std::uint32_t max_chunk_bytes, std::int64_t have);
+  void remove_feed(LinkId link);
+  void on_grant(LinkId link, const wire::GrantT& grant);
+  void on_shipped(LinkId link, std::uint32_t slot, std::uint64_t sequence, std::uint64_t checksum);
+  void release(std::uint32_t slot);
+  void on_verdict(std::int64_t step, bool committed);
+
+  [[nodiscard]] bool pass_running() const { return log_.pass_running(); }
+  /// Picks the feeds that the next pass may wait for, for a bounded time.
+  void choose_readers();
+  /// Whether one of those would still lose a version to the next pass.
+  [[nodiscard]] bool has_readers() const;
+  /// Feeds that still need what the pass takes away fall back to the baseline.
+  PassSpace begin_pass(std::int64_t step);
+  void end_pass(const DiffTotals& totals);
+
+ private:
+  [[nodiscard]] std::int64_t dropped_through() const;
+  void drop_unneeded();
+  void advance_all();
+  void ship_what_fits();
+
+  Host& host_;
+  DeltaLog log_;
+  std::map<LinkId, Feed> feeds_;
+  std::set<LinkId> readers_;
+  std::vector<std::uint32_t> free_slots_;
+  LinkId last_served_ = 0;
+};
+
+}  // namespace weightwire

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <optional>
+
+namespace weightwire {
+
+/// Staging is on the weights' device and, for a GPU, in pinned host memory too.
+enum class Tier : std::uint8_t { kDevice = 0, kHost = 1 };
+
+struct Slot {
+  Tier tier = Tier::kDevice;
+  std::uint64_t offset = 0;
+  std::uint32_t bytes = 0;
+
+  friend bool operator==(const Slot&, const Slot&) = default;
+};
+
+/// Accounts for which bytes of staging are free.
+class Staging {
+ public:
+  Staging(std::uint64_t device_bytes, std::uint64_t host_bytes);
+
+  /// The lowest free range, which is the likeliest to be cached.
+  std::optional<Slot> take(Tier tier, std::uint32_t bytes);
+  void release(const Slot& slot);
+
+ private:
+  /// Offset to size, for each tier.
+  std::array<std::map<std::uint64_t, std::uint64_t>, 2> free_;
+};
+
+}  // namespace weightwire

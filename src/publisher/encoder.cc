@@ -1,0 +1,110 @@
+#include "publisher/encoder.h"
+
+#include <algorithm>
+
+#include "base/units.h"
+#include "peer/options.h"
+
+namespace weightwire {
+
+Encoder::Encoder(const Shards& shards, Backend& backend, std::optional<std::size_t> budget)
+    : shards_(shards),
+      backend_(backend),
+      pieces_(shards),
+      sizes_(divide(budget.value_or(default_budget(shards.bytes())))),
+      baseline_(backend.allocate(pieces_.baseline_bytes())),
+      totals_(backend.allocate(sizeof(DiffTotals))),
+      manifest_(backend.allocate(sizes_.manifest)),
+      ring_(backend.allocate(sizes_.ring + kMaxRecordBytes)),
+      device_slots_(backend.allocate(std::size_t{kSendSlots} * sizes_.slot)),
+      host_slots_(allocate_host(on_gpu() ? device_slots_.size() : 0)),
+      host_manifests_(allocate_host(sizes_.manifest * sizes_.max_deltas)),
+      slots_pin_(backend.pin(host_slots_.bytes())),
+      manifests_pin_(backend.pin(host_manifests_.bytes())) {
+  pieces_.place_baselines(baseline_.data());
+  table_.emplace(pieces_, backend);
+}
+
+Encoder::Sizes Encoder::divide(std::size_t budget) const {
+  constexpr std::size_t kMaxDeltas = 1024;
+  Sizes sizes;
+  sizes.manifest = pieces_.pieces() * sizeof(ManifestEntry);
+  const std::size_t fixed = backend_.scratch_bytes() + SourceTableMemory::bytes_for(pieces_) +
+                            sizeof(DiffTotals) + sizes.manifest + kMaxRecordBytes;
+  // A sixteenth stays free for the allocator's rounding, and for the books that the host keeps.
+  const std::size_t usable = budget - budget / 16;
+  const std::size_t least =
+      fixed + 2 * sizes.manifest + std::size_t{2} * kSendSlots * kMinChunkBytes;
+  if (usable < least) {
+    fail<MemoryError>(
+        "a device_budget of {} is too small for these tensors; give at least {} bytes",
+        format_size(budget), least + least / 15 + 1);
+  }
+  const std::size_t spare = std::min(usable - least, worth_allocating(shards_.bytes()));
+  const std::size_t room = least - fixed + spare;
+  sizes.max_deltas =
+      std::min(2 + spare / 16 / std::max<std::size_t>(sizes.manifest, 1), kMaxDeltas);
+  sizes.slot = chunk_bytes_within(room / 8 / kSendSlots, backend_.memory_kind());
+  const std::size_t beside_ring =
+      std::size_t{kSendSlots} * sizes.slot + (on_gpu() ? 0 : sizes.manifest * sizes.max_deltas);
+  sizes.ring = (room - beside_ring) / kLogAlignment * kLogAlignment;
+  sizes.device = fixed + beside_ring + sizes.ring;
+  return sizes;
+}
+
+DeltaLog Encoder::make_log() const {
+  return {sizes_.ring,
+          {host_manifests_.as<ManifestEntry>(), pieces_.pieces() * sizes_.max_deltas},
+          sizes_.max_deltas};
+}
+
+PublisherStats Encoder::memory_stats() const {
+  return {.baseline_bytes = baseline_.size(),
+          .device_bytes = sizes_.device,
+          .host_bytes = on_gpu() ? host_slots_.size() + host_manifests_.size() : 0};
+}
+
+void Encoder::diff(const LogWindow& window, Stream stream) {
+  backend_.diff({table_->table(), ring_.data(), window, manifest_.as<ManifestEntry>(),
+                 totals_.as<DiffTotals>()},
+                stream);
+}
+
+DiffTotals Encoder::collect(std::span<ManifestEntry> manifest) {
+  backend_.wait_for_passes();
+  DiffTotals totals;
+  backend_.copy(&totals, totals_.data(), sizeof totals);
+  backend_.copy(manifest.data(), manifest_.data(), manifest.size_bytes());
+  return totals;
+}
+
+std::string Encoder::describe_nonfinite(const DiffTotals& totals) const {
+  const std::uint32_t index = pieces_.slab_of(totals.nonfinite_piece());
+  const SourceSlab& slab = pieces_.slabs()[index];
+  const Piece piece = slab.area.piece(totals.nonfinite_piece() - slab.first_piece);
+  const std::uint32_t position = totals.nonfinite_position();
+  const LogicalTensor& tensor = shards_.layout().tensors[shards_.layout().slabs[index].tensor];
+  return fmt::format(
+      "'{}' is not finite as {} at {}", tensor.name, dtype_name(tensor.dtype),
+      tensor.describe(piece.row + piece.row_of(position), piece.col + piece.col_of(position)));
+}
+
+std::span<std::byte> Encoder::slots(MemoryKind kind) const {
+  if (kind == backend_.memory_kind()) return device_slots_.bytes();
+  return host_slots_.bytes();
+}
+
+std::uint64_t Encoder::pack(const ChunkPlan& plan, std::uint32_t slot, MemoryKind kind,
+                            std::uint64_t seed) {
+  const std::size_t offset = std::size_t{slot} * sizes_.slot;
+  std::byte* chunk = device_slots_.data() + offset;
+  const std::byte* log = plan.origin() == ChunkPlan::Origin::kLog ? ring_.data() : nullptr;
+  const std::uint64_t checksum =
+      backend_.pack({table_->table(), log, plan.header(), plan.moves().data(), chunk, seed});
+  if (kind != backend_.memory_kind()) {
+    backend_.copy(host_slots_.data() + offset, chunk, plan.header().bytes());
+  }
+  return checksum;
+}
+
+}  // namespace weightwire

@@ -1,0 +1,162 @@
+#include "publisher/feed_server.h"
+
+#include <algorithm>
+
+#include "base/log.h"
+#include "peer/options.h"
+
+namespace weightwire {
+
+FeedServer::FeedServer(net::EventLoop& loop, Worker& packer, Encoder& encoder,
+                       const PublisherOptions& options, net::Callback on_progress)
+    : loop_(loop),
+      packer_(packer),
+      encoder_(encoder),
+      peer_timeout_(options.peer_timeout),
+      on_progress_(std::move(on_progress)),
+      source_(*this, encoder.make_log(), Encoder::kSendSlots) {
+  open_transports(options.transport, loop, [&](std::unique_ptr<Transport> transport) {
+    Outlet outlet{std::move(transport)};
+    outlet.host_slots =
+        outlet.transport->register_memory(encoder.slots(MemoryKind::kHost), MemoryKind::kHost);
+    outlet.gpu_slots = register_if_reachable(*outlet.transport, encoder.slots(MemoryKind::kCuda));
+    outlets_.push_back(std::move(outlet));
+  });
+}
+
+wire::SourceT FeedServer::describe(const net::Address& address) const {
+  wire::SourceT source{.address = address.text()};
+  for (const Outlet& outlet : outlets_) {
+    source.transports.emplace_back(outlet.transport->name());
+    if (outlet.gpu_slots) source.gpu_transports.emplace_back(outlet.transport->name());
+  }
+  return source;
+}
+
+void FeedServer::accept(const wire::HelloT& hello, net::Socket& socket) {
+  if (hello.epoch != epoch_) fail<ConnectionError>("another trainer has taken its address");
+  if (hello.role == wire::Role::Data) return attach(hello.link, socket);
+  const LinkId id = random_id();
+  Link& link = links_.try_emplace(id, loop_).first->second;
+  link.connection.emplace(
+      std::move(socket), peer_timeout_,
+      [this, id](const Message& message) { on_message(id, message); },
+      [this, id](const Failure& failure) { drop(id, failure); });
+  watch(id, link);
+}
+
+void FeedServer::on_message(LinkId id, const Message& message) {
+  dispatch(
+      message, [&](const wire::SubscribeT& request) { subscribe(id, request); },
+      [&](const wire::GrantT& grant) {
+        const Outlet* outlet = links_.at(id).outlet;
+        if (outlet == nullptr || (grant.on_gpu && !outlet->gpu_slots)) reject(grant);
+        source_.on_grant(id, grant);
+      });
+  on_progress_();
+}
+
+void FeedServer::subscribe(LinkId id, const wire::SubscribeT& request) {
+  Link& link = links_.at(id);
+  const auto outlet = std::find_if(outlets_.begin(), outlets_.end(), [&](const Outlet& each) {
+    return each.transport->name() == request.transport;
+  });
+  if (link.outlet != nullptr || outlet == outlets_.end() ||
+      request.max_chunk_bytes < kMinChunkBytes || request.have < kNoStep) {
+    reject(request);
+  }
+  std::vector<Request> requests;
+  requests.reserve(request.requests.size());
+  for (const wire::Request& each : request.requests)
+    requests.push_back({each.slab(), from_wire(each.window())});
+  link.start_feed = [this, id, pieces = FeedPieces(encoder_.pieces(), requests),
+                     have = request.have,
+                     chunk_bytes = std::min(request.max_chunk_bytes, encoder_.slot_bytes())] {
+    source_.add_feed(id, pieces, chunk_bytes, have);
+  };
+  link.outlet = &*outlet;
+  send(id, wire::AcceptedT{.link = id});
+}
+
+void FeedServer::attach(LinkId id, net::Socket& socket) {
+  const auto found = links_.find(id);
+  if (found == links_.end() || found->second.outlet == nullptr || found->second.sender) {
+    fail<ConnectionError>("no feed waits for this data connection");
+  }
+  Link& link = found->second;
+  link.sender = link.outlet->transport->connect(
+      std::move(socket),
+      [this, id, &link] {
+        link.deadline.cancel();
+        send(id, wire::LinkedT{});
+        std::exchange(link.start_feed, nullptr)();
+      },
+      [this, id, &link](const std::string& reason) {
+        // Only a transport that never worked is a reason to try another.
+        drop(id, {link.start_feed ? ErrorKind::kTransport : ErrorKind::kConnection, reason});
+      });
+}
+
+void FeedServer::send(LinkId id, const Message& message) {
+  links_.at(id).connection->send(message);
+}
+
+void FeedServer::ship(LinkId id, std::uint32_t slot, const Shipment& shipment) {
+  const std::uint64_t seed = checksum_seed(epoch_, id, shipment.sequence, shipment.plan->header());
+  const MemoryKind kind = shipment.grant.on_gpu ? MemoryKind::kCuda : MemoryKind::kHost;
+  ++packs_running_;
+  loop_.offload(
+      packer_,
+      [this, shipment, slot, kind, seed] {
+        return encoder_.pack(*shipment.plan, slot, kind, seed);
+      },
+      [this, id, slot, shipment](std::uint64_t checksum) {
+        --packs_running_;
+        write(id, slot, shipment, checksum);
+      });
+}
+
+void FeedServer::write(LinkId id, std::uint32_t slot, const Shipment& shipment,
+                       std::uint64_t checksum) {
+  const auto found = links_.find(id);
+  if (found == links_.end()) return source_.release(slot);
+  Link& link = found->second;
+  const wire::GrantT& grant = shipment.grant;
+  const std::uint64_t bytes = shipment.plan->header().bytes();
+  if (link.writing.empty()) watch(id, link);
+  link.writing.insert(slot);
+  try {
+    link.sender->write(grant.on_gpu ? *link.outlet->gpu_slots : *link.outlet->host_slots,
+                       std::size_t{slot} * encoder_.slot_bytes(), bytes,
+                       {grant.window, grant.offset});
+  } catch (const TransportError&) {
+    return drop(id, current_failure());
+  }
+  link.sender->flush([this, id, &link, slot, bytes, checksum, sequence = shipment.sequence] {
+    bytes_sent_ += bytes;
+    link.writing.erase(slot);
+    link.writing.empty() ? link.deadline.cancel() : watch(id, link);
+    source_.on_shipped(id, slot, sequence, checksum);
+    on_progress_();
+  });
+}
+
+void FeedServer::watch(LinkId id, Link& link) {
+  link.deadline.start(peer_timeout_, [this, id] {
+    drop(id, {ErrorKind::kConnection,
+              fmt::format("its transport made no progress for {:g} s", peer_timeout_.count())});
+  });
+}
+
+void FeedServer::drop(LinkId id, const Failure& failure) {
+  log(LogLevel::kInfo, "a feed has ended: {}", failure.message);
+  Link& link = links_.at(id);
+  link.connection->refuse(failure);
+  const std::set<std::uint32_t> slots = std::move(link.writing);
+  links_.erase(id);
+  source_.remove_feed(id);
+  for (const std::uint32_t slot : slots) source_.release(slot);
+  on_progress_();
+}
+
+}  // namespace weightwire

@@ -1,0 +1,80 @@
+// Runs a Source over real connections and transports. On the loop thread.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "base/threads.h"
+#include "peer/connection.h"
+#include "protocol/source.h"
+#include "publisher/encoder.h"
+#include "transport/transport.h"
+
+namespace weightwire {
+
+class FeedServer final : private Source::Host {
+ public:
+  /// `on_progress` runs whenever a feed has come further, or has ended. Throws TransportError.
+  FeedServer(net::EventLoop& loop, Worker& packer, Encoder& encoder,
+             const PublisherOptions& options, net::Callback on_progress);
+
+  [[nodiscard]] Source& source() { return source_; }
+  [[nodiscard]] wire::SourceT describe(const net::Address& address) const;
+  /// From any thread.
+  [[nodiscard]] std::uint64_t bytes_sent() const { return bytes_sent_; }
+  /// Whether the packer has work that a pass must not overtake.
+  [[nodiscard]] bool packing() const { return packs_running_ != 0; }
+
+  void set_epoch(std::uint64_t epoch) { epoch_ = epoch; }
+  /// Takes a Feed or Data connection, or throws.
+  void accept(const wire::HelloT& hello, net::Socket& socket);
+
+ private:
+  /// A transport, with the send slots registered.
+  struct Outlet {
+    std::unique_ptr<Transport> transport;
+    std::unique_ptr<Region> host_slots = {};
+    std::unique_ptr<Region> gpu_slots = {};
+  };
+
+  struct Link {
+    explicit Link(net::EventLoop& loop) : deadline(loop) {}
+
+    std::optional<Connection> connection;
+    const Outlet* outlet = nullptr;
+    /// From Subscribe until the transport is ready.
+    net::Callback start_feed;
+    std::unique_ptr<Sender> sender;
+    /// The send slots that `sender` may still be reading.
+    std::set<std::uint32_t> writing;
+    net::Timer deadline;
+  };
+
+  void send(LinkId id, const Message& message) override;
+  void ship(LinkId id, std::uint32_t slot, const Shipment& shipment) override;
+
+  void on_message(LinkId id, const Message& message);
+  void subscribe(LinkId id, const wire::SubscribeT& request);
+  void attach(LinkId id, net::Socket& socket);
+  void write(LinkId id, std::uint32_t slot, const Shipment& shipment, std::uint64_t checksum);
+  void watch(LinkId id, Link& link);
+  void drop(LinkId id, const Failure& failure);
+
+  net::EventLoop& loop_;
+  Worker& packer_;
+  Encoder& encoder_;
+  Seconds peer_timeout_;
+  net::Callback on_progress_;
+  std::uint64_t epoch_ = 0;
+  std::vector<Outlet> outlets_;
+  std::map<LinkId, Link> links_;
+  Source source_;
+  std::size_t packs_running_ = 0;
+  std::atomic<std::uint64_t> bytes_sent_ = 0;
+};
+
+}  // namespace weightwire

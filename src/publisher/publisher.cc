@@ -1,0 +1,74 @@
+#include "weightwire/publisher.h"
+
+#include "peer/lifecycle.h"
+#include "publisher/runtime.h"
+
+namespace weightwire {
+
+struct Ticket::Impl {
+  std::shared_ptr<const Board> board;
+  std::shared_ptr<const Board::Step> step;
+};
+
+Ticket::Ticket(std::shared_ptr<const Impl> impl) : impl_(std::move(impl)) {}
+
+std::int64_t Ticket::step() const { return impl_->step->step; }
+
+Outcome Ticket::wait(Stage until, Seconds timeout, std::optional<int> min_replicas) const {
+  if (min_replicas && *min_replicas < 0)
+    fail<UsageError>("min_replicas is {}, below zero", *min_replicas);
+  return impl_->board->wait(*impl_->step, until, timeout, min_replicas);
+}
+
+class Publisher::Impl : public Lifecycle<PublisherOptions, PublisherRuntime> {
+ public:
+  using Lifecycle::Lifecycle;
+  std::int64_t last_step = kNoStep;
+};
+
+Publisher::Publisher(const std::string& address, PublisherOptions options) {
+  const int rank = options.rank;
+  impl_ = std::make_unique<Impl>(address, std::move(options));
+  if (rank != 0 && impl_->address().port == 0) {
+    fail<UsageError>("trainer rank {} cannot dial port 0; pass it rank 0's address()", rank);
+  }
+}
+
+Publisher::Publisher(Publisher&&) noexcept = default;
+Publisher& Publisher::operator=(Publisher&&) noexcept = default;
+Publisher::~Publisher() = default;
+
+Publisher::Impl& Publisher::impl() const {
+  if (!impl_) fail<UsageError>("this publisher has been moved from");
+  return *impl_;
+}
+
+void Publisher::add(std::string name, const Tensor& tensor, const PublishAs& as) {
+  impl().add(
+      {std::move(name), tensor, as.global_shape, as.offset, as.serve_as, as.allow_nonfinite});
+}
+
+void Publisher::start() { impl().start(); }
+
+std::string Publisher::address() const { return impl().started("address()").address().text(); }
+
+Ticket Publisher::publish(std::int64_t step, Stream stream) {
+  PublisherRuntime& runtime = impl().started("publish()");
+  if (step < 0) fail<UsageError>("step {} is negative; steps start at 0 or above", step);
+  if (step <= impl_->last_step) {
+    fail<UsageError>("step {} does not come after step {}; to go back, start a new publisher", step,
+                     impl_->last_step);
+  }
+  Ticket ticket(
+      std::make_shared<Ticket::Impl>(Ticket::Impl{runtime.board(), runtime.publish(step, stream)}));
+  impl_->last_step = step;
+  return ticket;
+}
+
+PublisherStats Publisher::stats() const { return impl().started("stats()").stats(); }
+
+void Publisher::close() noexcept {
+  if (impl_) impl_->close();
+}
+
+}  // namespace weightwire

@@ -1,0 +1,51 @@
+// An engine rank's two connections to one trainer rank: messages, and data. On the loop thread.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "peer/connection.h"
+#include "subscriber/intake.h"
+
+namespace weightwire {
+
+class FeedLink {
+ public:
+  struct Setup {
+    net::Address address;
+    std::uint64_t epoch = 0;
+    Transport* transport = nullptr;
+    std::vector<const Region*> windows;
+    wire::SubscribeT subscribe;
+  };
+
+  /// `on_message` gets Linked, and all that follows it.
+  FeedLink(Intake& intake, Setup setup, Connection::OnMessage on_message, Connection::OnEnd on_end);
+
+  [[nodiscard]] std::uint64_t id() const { return id_; }
+  [[nodiscard]] bool linked() const { return linked_; }
+  void send(const Message& message) { connection_->send(message); }
+  /// Null if the data connection was never made.
+  std::unique_ptr<Receiver> take_receiver() { return std::move(receiver_); }
+
+ private:
+  void dial(std::function<void(net::Socket)> then);
+  [[nodiscard]] wire::HelloT hello(wire::Role role) const;
+  void receive(const Message& message);
+  void open_data(net::Socket socket);
+  void end(const std::string& reason) const;
+
+  Intake& intake_;
+  Setup setup_;
+  Connection::OnMessage on_message_;
+  Connection::OnEnd on_end_;
+  std::uint64_t id_ = 0;
+  bool linked_ = false;
+  std::optional<net::Dialer> dialer_;
+  std::optional<Connection> connection_;
+  net::Socket data_;
+  std::unique_ptr<Receiver> receiver_;
+};
+
+}  // namespace weightwire

@@ -1,0 +1,155 @@
+// Where the loop thread and the engine's thread meet: the batches that wait to be installed, and
+// the versions. Thread-safe. What install() uses neither allocates nor waits for the network.
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/units.h"
+#include "device/tables.h"
+#include "protocol/messages.h"
+#include "protocol/sink.h"
+#include "weightwire/subscriber.h"
+
+namespace weightwire {
+
+/// For each tensor, the serial number of the last batch that wrote to it.
+struct Update::History {
+  std::shared_ptr<const std::vector<std::string>> names;
+  std::vector<std::uint64_t> written_by;
+};
+
+/// Checked chunks that one launch installs.
+struct Batch {
+  std::vector<StagedChunk> chunks;
+  std::vector<Slot> slots;
+  std::shared_ptr<const SinkTableMemory> table;
+  std::uint64_t serial = 0;
+  /// Both are set if the weights are exactly a version after this batch.
+  std::optional<Version> version;
+  std::shared_ptr<const Update::History> history;
+};
+
+/// A list, so that batches move between threads without allocation.
+using Batches = std::list<Batch>;
+
+class Ledger {
+ public:
+  /// `trainer` names it in errors.
+  Ledger(std::string trainer, bool one_rank) : trainer_(std::move(trainer)), one_rank_(one_rank) {}
+
+  // ---- For the loop thread
+
+  void on_welcome(std::uint64_t epoch);
+  /// The feeds are linked, or else the trainer is waiting for its other ranks.
+  void on_connected(std::string transport, std::string note);
+  /// Returns the batches at the end that lead to no version. Versions stay installable.
+  Batches on_disconnected(const Failure& failure);
+  void on_committed(std::int64_t step);
+  void on_replica_ready(std::int64_t step);
+  void on_answer(std::uint64_t query, std::int64_t step);
+  void push(Batch batch);
+  void set_table_bytes(std::size_t bytes);
+  /// Nothing works any more, and every call that can fail throws this.
+  void stop(const Failure& failure);
+
+  /// The batches that have been applied. Their slots count as held until on_released().
+  Batches take_applied();
+  void on_released(std::size_t batches);
+
+  struct Demand {
+    Sink::Pace pace;
+    /// The query that a sync() waits on, or 0.
+    std::uint64_t query = 0;
+  };
+  [[nodiscard]] Demand demand() const;
+  /// Returns whether only a call of sync() can get any further.
+  bool set_blocked(bool blocked);
+  /// What the weights will hold once all batches here are installed.
+  [[nodiscard]] std::optional<Version> tip() const;
+
+  // ---- For the engine's thread
+
+  /// Waits for the first connection. Throws the reason if there is none in time.
+  void wait_until_connected(Seconds timeout) const;
+
+  /// The batches up to the newest version, if there is one.
+  Batches take_newest();
+  /// Empty if `version` is live. Throws UsageError if it is not staged.
+  Batches take_through(const Version& version);
+  /// What was taken has been enqueued, unless the ledger has been stopped.
+  void on_applied(Batches batches);
+  /// The live version, and what has changed since the last call.
+  Update report();
+
+  void begin_sync(std::optional<std::int64_t> at_least);
+  /// Waits for batches that bring the sync nearer. Empty once it is done. Throws.
+  Batches take_for_sync(Clock::time_point deadline, Seconds timeout);
+  void end_sync();
+  /// Waits until the loop thread has dealt with every install.
+  void wait_until_released(Seconds timeout) const;
+
+  // ---- For any thread
+
+  [[nodiscard]] std::optional<Version> wait_ready(Seconds timeout) const;
+  [[nodiscard]] std::optional<Version> ready() const;
+  [[nodiscard]] std::optional<Version> live() const;
+  [[nodiscard]] std::optional<Version> latest() const;
+  [[nodiscard]] bool connected() const;
+  [[nodiscard]] State state() const;
+  /// The transport, the tables' bytes and the last error.
+  [[nodiscard]] SubscriberStats stats() const;
+
+ private:
+  struct Sync {
+    std::optional<std::int64_t> target;
+    std::uint64_t query = 0;
+  };
+
+  [[nodiscard]] Batches::const_iterator after_newest_version() const;
+  [[nodiscard]] std::optional<Version> ready_locked() const;
+  [[nodiscard]] bool stalled() const;
+  [[nodiscard]] bool sync_is_done() const;
+  /// A failure that dialling again is unlikely to cure.
+  [[nodiscard]] bool is_refused() const;
+  [[nodiscard]] std::string describe_sync() const;
+  Batches take_until(Batches::const_iterator end);
+  void throw_if_stopped() const;
+
+  const std::string trainer_;
+  const bool one_rank_;
+  mutable std::mutex mutex_;
+  mutable std::condition_variable changed_;
+
+  Batches waiting_;
+  std::size_t versions_waiting_ = 0;
+  Batches applied_;
+  std::size_t unreleased_ = 0;
+  bool blocked_ = false;
+
+  std::optional<Version> live_;
+  /// What is live once the batches that were taken are applied.
+  std::optional<Version> taken_;
+  std::shared_ptr<const Update::History> live_history_;
+  std::uint64_t live_serial_ = 0;
+  std::uint64_t reported_serial_ = 0;
+
+  std::uint64_t epoch_ = 0;
+  bool connected_ = false;
+  bool ever_linked_ = false;
+  std::optional<Version> latest_;
+  std::optional<Version> replica_ready_;
+  std::optional<Sync> sync_;
+  std::uint64_t queries_ = 0;
+  std::optional<Failure> last_error_;
+  std::optional<Failure> stopped_;
+  SubscriberStats stats_;
+};
+
+}  // namespace weightwire

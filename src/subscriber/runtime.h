@@ -1,0 +1,60 @@
+// A started subscriber: its threads, its installs, and dialling again when a session ends.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "subscriber/session.h"
+
+namespace weightwire {
+
+class SubscriberRuntime {
+ public:
+  /// Returns once it is connected. `shards` must outlive this.
+  SubscriberRuntime(const net::Address& address, SubscriberOptions options, const Shards& shards);
+  SubscriberRuntime(const SubscriberRuntime&) = delete;
+  SubscriberRuntime& operator=(const SubscriberRuntime&) = delete;
+  ~SubscriberRuntime();
+
+  Update sync(Seconds timeout, std::optional<std::int64_t> at_least, Stream stream);
+  std::optional<Update> install(Stream stream);
+  Update install(const Version& version, Stream stream);
+
+  [[nodiscard]] const Ledger& ledger() const { return ledger_; }
+  /// Waits out an install on another thread, during which the weights are of no one version.
+  [[nodiscard]] std::optional<Version> version() const;
+  [[nodiscard]] SubscriberStats stats() const;
+
+ private:
+  void apply(Batches batches, Stream stream);
+  void stop_threads();
+
+  // On the loop thread.
+  void start(const Shards& shards);
+  void dial();
+  void on_session_end(const Failure& failure);
+  void on_doorbell();
+  void refresh();
+
+  net::Address address_;
+  SubscriberOptions options_;
+  std::unique_ptr<Backend> backend_;
+  Ledger ledger_;
+  mutable std::mutex applying_;
+  std::atomic<std::uint64_t> bytes_received_ = 0;
+
+  net::EventLoop loop_;
+  Worker checker_{"ww-check"};
+  Worker waiter_{"ww-wait"};
+
+  std::optional<StagingMemory> staging_;
+  std::optional<Intake> intake_;
+  std::optional<net::Doorbell> doorbell_;
+  std::optional<net::Timer> redial_;
+  Seconds redial_delay_{};
+  std::optional<Session> session_;
+};
+
+}  // namespace weightwire

@@ -1,0 +1,278 @@
+#include "subscriber/session.h"
+
+#include <algorithm>
+
+#include "base/log.h"
+
+namespace weightwire {
+namespace {
+
+bool lists(const std::vector<std::string>& names, std::string_view name) {
+  return std::find(names.begin(), names.end(), name) != names.end();
+}
+
+}  // namespace
+
+Session::Session(Intake& intake, const net::Address& address, Connection::OnEnd on_end)
+    : intake_(intake), on_end_(std::move(on_end)) {
+  dialer_.emplace(intake.loop, address, intake.options.connect_timeout,
+                  [this](net::Socket socket, const std::string& error) {
+                    if (!socket) return end({ErrorKind::kConnection, error});
+                    join(std::move(socket));
+                  });
+}
+
+void Session::end(const Failure& failure) const {
+  Connection::OnEnd{on_end_}(failure);  // a copy, as it destroys this session
+}
+
+void Session::join(net::Socket socket) {
+  const SubscriberOptions& options = intake_.options;
+  control_.emplace(
+      std::move(socket), options.peer_timeout,
+      [this](const Message& message) { on_control(message); },
+      [this](const Failure& failure) { end(failure); }, &intake_.bytes_received);
+  control_->send(wire::HelloT{.protocol = kProtocolVersion, .run = options.run});
+  wire::JoinEngineT join;
+  join.replica = options.replica;
+  join.rank = options.rank;
+  join.world_size = options.world_size;
+  join.incarnation = intake_.incarnation;
+  write_layout(intake_.shards.layout(), join.tensors, join.slabs);
+  control_->send(std::move(join));
+}
+
+void Session::on_control(const Message& message) {
+  Ledger& ledger = intake_.ledger;
+  if (epoch_ == 0) {
+    dispatch(message, [&](const wire::WelcomeT& welcome) {
+      epoch_ = welcome.epoch;
+      ledger.on_welcome(epoch_);
+      ledger.on_committed(welcome.committed);
+      if (welcome.waiting) ledger.on_connected("", "");
+    });
+  } else {
+    dispatch(
+        message, [&](const wire::PlanT& plan) { on_plan(plan); },
+        [&](const wire::VerdictT& verdict) { ledger.on_committed(verdict.step); },
+        [&](const wire::ReadyT& ready) { ledger.on_replica_ready(ready.step); },
+        [&](const wire::AnswerT& answer) { ledger.on_answer(answer.id, answer.step); });
+  }
+  refresh();
+}
+
+void Session::on_plan(const wire::PlanT& plan) {
+  if (table_ || plan.sources.empty()) reject(plan);
+  routes_ = read_routes(plan);
+  table_ = std::make_shared<const SinkTableMemory>(intake_.shards, routes_, intake_.backend);
+  if (table_->bytes() > intake_.staging.table_allowance()) {
+    fail<MemoryError>(
+        "the tables for this trainer's layout take {}; give a device_budget of at least {}",
+        format_size(table_->bytes()), format_size(16 * table_->bytes()));
+  }
+  intake_.ledger.set_table_bytes(table_->bytes());
+  for (auto first = routes_.begin(); first != routes_.end();) {
+    const auto last = std::find_if(
+        first, routes_.end(), [&](const Route& route) { return route.source != first->source; });
+    streams_.push_back({first->source, {first, last}});
+    first = last;
+  }
+  // A rank that holds nothing still follows the versions.
+  if (streams_.empty()) streams_.emplace_back();
+  open_links(plan);
+}
+
+const StagingMemory::Inlet& Session::choose_inlet(const wire::PlanT& plan,
+                                                  std::string& passed_over) const {
+  passed_over = intake_.staging.left_out();
+  for (const StagingMemory::Inlet& inlet : intake_.staging.inlets()) {
+    const std::string name(inlet.transport->name());
+    const auto lacking = std::find_if(streams_.begin(), streams_.end(), [&](const Stream& stream) {
+      return !lists(plan.sources[stream.source]->transports, name);
+    });
+    const auto failed = intake_.failed_transports.find({epoch_, name});
+    if (lacking == streams_.end() && failed == intake_.failed_transports.end()) return inlet;
+    if (!passed_over.empty()) passed_over += "; ";
+    passed_over +=
+        lacking == streams_.end()
+            ? failed->second
+            : fmt::format("trainer rank {} offers {}, and not {}", lacking->source,
+                          fmt::join(plan.sources[lacking->source]->transports, " and "), name);
+  }
+  fail<TransportError>("no transport works on both sides: {}; set transport to \"auto\" on both",
+                       passed_over);
+}
+
+void Session::open_links(const wire::PlanT& plan) {
+  StagingMemory& staging = intake_.staging;
+  std::string passed_over;
+  const StagingMemory::Inlet& inlet = choose_inlet(plan, passed_over);
+  transport_ = inlet.transport->name();
+  const bool gpu_to_gpu =
+      inlet.gpu && std::all_of(streams_.begin(), streams_.end(), [&](const Stream& stream) {
+        return lists(plan.sources[stream.source]->gpu_transports, transport_);
+      });
+  transport_note_ = inlet.transport->description();
+  if (staging.on_gpu())
+    transport_note_ += gpu_to_gpu ? ", GPU to GPU" : ", GPU data through pinned host memory";
+  if (!passed_over.empty()) transport_note_ += fmt::format(" ({})", passed_over);
+
+  std::vector<Tier> tiers = {staging.on_gpu() ? Tier::kHost : Tier::kDevice};
+  std::vector<const Region*> windows = {inlet.host.get()};
+  if (gpu_to_gpu) {
+    tiers.insert(tiers.begin(), Tier::kDevice);
+    windows.insert(windows.begin(), inlet.gpu.get());
+  }
+  Sink::Host& host = *this;
+  sink_.emplace(host, staging.slots(), streams_.size(), tiers, staging.on_gpu(),
+                staging.max_chunk_bytes());
+
+  const std::int64_t have = step_in_epoch(intake_.ledger.tip());
+  for (std::uint32_t index = 0; index < streams_.size(); ++index) {
+    FeedLink::Setup setup{
+        net::Address::parse(plan.sources[streams_[index].source]->address),
+        epoch_,
+        inlet.transport.get(),
+        windows,
+        {.transport = transport_, .max_chunk_bytes = staging.max_chunk_bytes(), .have = have}};
+    for (const Route& route : streams_[index].routes) {
+      setup.subscribe.requests.emplace_back(to_wire(route.window), route.source_slab);
+    }
+    links_.emplace_back(
+        intake_, std::move(setup),
+        [this, index](const Message& message) { on_feed(index, message); },
+        [this, index](const Failure& failure) { on_feed_end(index, failure); });
+  }
+}
+
+void Session::on_feed(std::uint32_t stream, const Message& message) {
+  if (!std::holds_alternative<wire::LinkedT>(message)) {
+    sink_->receive(stream, message);
+  } else if (++linked_ == links_.size()) {
+    log(LogLevel::kInfo, "following the trainer over {}: {}", transport_, transport_note_);
+    intake_.ledger.on_connected(transport_, transport_note_);
+  }
+  refresh();
+}
+
+void Session::on_feed_end(std::uint32_t stream, Failure failure) {
+  failure.message = fmt::format("{} from trainer rank {}: {}", transport_, streams_[stream].source,
+                                failure.message);
+  if (failure.kind == ErrorKind::kTransport && intake_.options.transport == "auto" &&
+      transport_ != intake_.staging.inlets().back().transport->name()) {
+    std::erase_if(intake_.failed_transports,
+                  [this](const auto& entry) { return entry.first.first != epoch_; });
+    intake_.failed_transports[{epoch_, transport_}] = failure.message;
+    failure.kind = ErrorKind::kConnection;  // dialling again takes the next one
+  }
+  end(failure);
+}
+
+void Session::send(std::uint32_t stream, const Message& message) { links_[stream].send(message); }
+
+StagedChunk Session::chunk_of(const Arrival& arrival) const {
+  return table_->chunk(streams_[arrival.stream].source, intake_.staging.address(arrival.home),
+                       arrival.header());
+}
+
+void Session::check(const Arrival& arrival) {
+  intake_.bytes_received += arrival.landed.bytes;
+  const std::uint64_t seed =
+      checksum_seed(epoch_, links_[arrival.stream].id(), arrival.notice.sequence, arrival.header());
+  Intake& intake = intake_;
+  intake.loop.offload(
+      intake.checker,
+      [&intake, table = table_, chunk = chunk_of(arrival), seed, landed = arrival.landed,
+       home = arrival.home] {
+        if (landed != home) {
+          intake.backend.copy(intake.staging.address(home), intake.staging.address(landed),
+                              landed.bytes);
+        }
+        return intake.backend.check(chunk, seed);
+      },
+      [this, &intake, arrival, alive = std::weak_ptr(alive_)](const CheckTotals& totals) {
+        if (!alive.expired()) return on_checked(arrival, totals);
+        intake.staging.slots().release(arrival.landed);
+        if (arrival.home != arrival.landed) intake.staging.slots().release(arrival.home);
+      });
+}
+
+void Session::on_checked(const Arrival& arrival, const CheckTotals& totals) {
+  const std::vector<std::uint32_t>& requests = arrival.notice.requests;
+  const bool intact = totals.checksum == arrival.notice.checksum;
+  const bool sound = totals.bad_entries == 0 &&
+                     std::all_of(requests.begin(), requests.end(), [&](std::uint32_t request) {
+                       return request < streams_[arrival.stream].routes.size();
+                     });
+  sink_->on_checked(arrival, intact && sound);
+  if (intact && sound) return refresh();
+  const std::string problem =
+      fmt::format("chunk {} {}, and was not installed", arrival.notice.sequence,
+                  intact ? "is malformed" : "failed its checksum");
+  log(LogLevel::kWarning, "{}; connecting again", problem);
+  on_feed_end(arrival.stream, {ErrorKind::kConnection, problem});
+}
+
+void Session::deliver(std::vector<Arrival> arrivals, std::int64_t step) {
+  Batch batch{.table = table_};
+  for (const Arrival& arrival : arrivals) {
+    batch.chunks.push_back(chunk_of(arrival));
+    batch.slots.push_back(arrival.home);
+    for (const std::uint32_t request : arrival.notice.requests) {
+      intake_.batches.note_written(streams_[arrival.stream].routes[request]);
+    }
+  }
+  if (step != kNoStep) {
+    batch.version = Version{epoch_, step};
+    intake_.ledger.on_committed(step);
+  }
+  intake_.batches.seal(batch);
+  intake_.ledger.push(std::move(batch));
+  if (step == kNoStep) return;
+  reported_.staged = step;
+  control_->send(reported_);
+}
+
+std::int64_t Session::step_in_epoch(const std::optional<Version>& version) const {
+  return version && version->epoch == epoch_ ? version->step : kNoStep;
+}
+
+void Session::refresh() {
+  if (epoch_ == 0) return;
+  const Ledger::Demand demand = intake_.ledger.demand();
+  if (demand.query != 0 && std::exchange(last_query_, demand.query) != demand.query) {
+    control_->send(wire::QueryT{.id = demand.query});
+  }
+  if (sink_) sink_->set_pace(demand.pace);
+  report_standing();
+}
+
+void Session::report_standing() {
+  const bool stalled = intake_.ledger.set_blocked(sink_ && sink_->blocked());
+  const wire::StandingT now{
+      .staged = std::max(reported_.staged, step_in_epoch(intake_.ledger.tip())),
+      .live = step_in_epoch(intake_.installed),
+      .error =
+          stalled
+              ? "its next version does not fit in staging; call sync() there, or raise its budgets"
+              : ""};
+  if (now.staged == reported_.staged && now.live == reported_.live && now.error == reported_.error)
+    return;
+  if (stalled && reported_.error.empty() && intake_.installed) {
+    log(LogLevel::kWarning, "replica '{}': {}", intake_.options.replica, now.error);
+  }
+  reported_ = now;
+  control_->send(now);
+}
+
+void Session::abandon(const net::Callback& released) {
+  if (!sink_) return;
+  std::vector<std::vector<Slot>> exposed = sink_->abandon();
+  for (std::size_t index = 0; index < links_.size(); ++index) {
+    if (std::unique_ptr<Receiver> receiver = links_[index].take_receiver()) {
+      intake_.drain(std::move(receiver), std::move(exposed[index]), released);
+    }
+  }
+}
+
+}  // namespace weightwire

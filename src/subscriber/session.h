@@ -1,0 +1,71 @@
+// One connection to one trainer, from dialling until it fails: it runs a Sink over real links. On
+// the loop thread.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "subscriber/feed_link.h"
+#include "subscriber/intake.h"
+
+namespace weightwire {
+
+class Session final : private Sink::Host {
+ public:
+  /// `on_end` runs once, and destroys the session.
+  Session(Intake& intake, const net::Address& address, Connection::OnEnd on_end);
+
+  /// Catches up with the ledger: slots were released, an install ended, or a sync began or ended.
+  void refresh();
+  /// Before it is destroyed with the loop still running. `released` runs when slots come free
+  /// later.
+  void abandon(const net::Callback& released);
+
+ private:
+  /// The routes of one source, as the plan orders them.
+  struct Stream {
+    std::uint32_t source = 0;
+    std::span<const Route> routes;
+  };
+
+  void join(net::Socket socket);
+  void on_control(const Message& message);
+  void on_plan(const wire::PlanT& plan);
+  const StagingMemory::Inlet& choose_inlet(const wire::PlanT& plan, std::string& passed_over) const;
+  void open_links(const wire::PlanT& plan);
+  void on_feed(std::uint32_t stream, const Message& message);
+  void on_feed_end(std::uint32_t stream, Failure failure);
+  void on_checked(const Arrival& arrival, const CheckTotals& totals);
+  void report_standing();
+  [[nodiscard]] std::int64_t step_in_epoch(const std::optional<Version>& version) const;
+  [[nodiscard]] StagedChunk chunk_of(const Arrival& arrival) const;
+  void end(const Failure& failure) const;
+
+  void send(std::uint32_t stream, const Message& message) override;
+  void check(const Arrival& arrival) override;
+  void deliver(std::vector<Arrival> arrivals, std::int64_t step) override;
+
+  Intake& intake_;
+  Connection::OnEnd on_end_;
+  std::uint64_t epoch_ = 0;
+  std::uint64_t last_query_ = 0;
+  wire::StandingT reported_;
+  std::string transport_;
+  std::string transport_note_;
+
+  std::vector<Route> routes_;
+  std::vector<Stream> streams_;
+  std::shared_ptr<const SinkTableMemory> table_;
+  std::optional<Sink> sink_;
+  std::size_t linked_ = 0;
+
+  /// Lets a check that is still running see that the session has gone.
+  std::shared_ptr<bool> alive_ = std::make_shared<bool>(true);
+  std::optional<net::Dialer> dialer_;
+  std::optional<Connection> control_;
+  std::deque<FeedLink> links_;
+};
+
+}  // namespace weightwire

@@ -1,0 +1,70 @@
+#include "subscriber/staging_memory.h"
+
+#include <algorithm>
+
+#include "base/units.h"
+#include "peer/options.h"
+
+namespace weightwire {
+
+StagingMemory::Sizes StagingMemory::divide(const Backend& backend, const Shards& shards,
+                                           const SubscriberOptions& options) {
+  constexpr std::size_t kLeastStaging = std::size_t{4} * kMinChunkBytes;
+  constexpr std::size_t kTableBytesPerSlab = 256;
+  const auto within = [&](std::size_t bytes) {
+    return std::min(bytes, worth_allocating(shards.bytes())) / kChunkAlignment * kChunkAlignment;
+  };
+  // The tables' true size is known only once the trainer's layout is.
+  std::size_t set_aside = backend.scratch_bytes() + kKiB;
+  for (const Slab& slab : shards.layout().slabs) {
+    set_aside += kTableBytesPerSlab + shards.layout().area(slab).pieces() * 8;
+  }
+  const std::size_t budget = options.device_budget.value_or(default_budget(shards.bytes()));
+  const std::size_t usable = budget - budget / 16;
+  if (const std::size_t least = set_aside + kLeastStaging; usable < least) {
+    fail<MemoryError>(
+        "a device_budget of {} is too small for these tensors; give at least {} bytes",
+        format_size(budget), least + least / 15 + 1);
+  }
+  Sizes sizes{.device = within(usable - set_aside)};
+  sizes.tables = budget - sizes.device - backend.scratch_bytes();
+  std::size_t smallest = sizes.device;
+  if (backend.memory_kind() == MemoryKind::kCuda) {
+    const std::size_t host_budget = options.host_budget.value_or(default_budget(shards.bytes()));
+    if (host_budget < kLeastStaging) {
+      fail<MemoryError>("a host_budget of {} is too small; give at least {} bytes",
+                        format_size(host_budget), kLeastStaging);
+    }
+    sizes.host = within(host_budget);
+    smallest = std::min(smallest, sizes.host);
+  }
+  sizes.chunk = chunk_bytes_within(smallest / 8, backend.memory_kind());
+  return sizes;
+}
+
+StagingMemory::StagingMemory(net::EventLoop& loop, Backend& backend, const Shards& shards,
+                             const SubscriberOptions& options)
+    : sizes_(divide(backend, shards, options)),
+      slots_(sizes_.device, sizes_.host),
+      gpu_(on_gpu() ? backend.allocate(sizes_.device) : Buffer()) {
+  left_out_ = open_transports(options.transport, loop, [&](std::unique_ptr<Transport> transport) {
+    Inlet inlet{std::move(transport)};
+    inlet.host = inlets_.empty() ? inlet.transport->allocate(on_gpu() ? sizes_.host : sizes_.device)
+                                 : inlet.transport->register_memory(host_, MemoryKind::kHost);
+    inlet.gpu = register_if_reachable(*inlet.transport, gpu_.bytes());
+    host_ = inlet.host->bytes();
+    inlets_.push_back(std::move(inlet));
+  });
+  pin_ = backend.pin(host_);
+}
+
+StagingMemory::~StagingMemory() {
+  pin_ = {};
+  while (!inlets_.empty()) inlets_.pop_back();
+}
+
+std::byte* StagingMemory::address(const Slot& slot) const {
+  return (on_gpu() && slot.tier == Tier::kDevice ? gpu_.data() : host_.data()) + slot.offset;
+}
+
+}  // namespace weightwire

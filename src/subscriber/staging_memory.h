@@ -1,0 +1,66 @@
+// An engine rank's staging, and the transports that it is registered with. On the loop thread,
+// except for address() and the sizes.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "device/backend.h"
+#include "protocol/staging.h"
+#include "transport/transport.h"
+#include "weightwire/subscriber.h"
+
+namespace weightwire {
+
+class StagingMemory {
+ public:
+  /// A transport, and staging as it knows it. `gpu` is null unless it can write to a GPU's.
+  struct Inlet {
+    std::unique_ptr<Transport> transport;
+    std::unique_ptr<Region> host = {};
+    std::unique_ptr<Region> gpu = {};
+  };
+
+  /// Throws MemoryError, with the bytes needed, if a budget is too small; and TransportError.
+  StagingMemory(net::EventLoop& loop, Backend& backend, const Shards& shards,
+                const SubscriberOptions& options);
+  StagingMemory(const StagingMemory&) = delete;
+  StagingMemory& operator=(const StagingMemory&) = delete;
+  ~StagingMemory();
+
+  /// Best first.
+  [[nodiscard]] const std::vector<Inlet>& inlets() const { return inlets_; }
+  /// Why "auto" has not opened the others.
+  [[nodiscard]] const std::string& left_out() const { return left_out_; }
+
+  [[nodiscard]] Staging& slots() { return slots_; }
+  [[nodiscard]] std::byte* address(const Slot& slot) const;
+  [[nodiscard]] bool on_gpu() const { return sizes_.host != 0; }
+  [[nodiscard]] std::size_t device_bytes() const { return sizes_.device; }
+  [[nodiscard]] std::size_t host_bytes() const { return sizes_.host; }
+  [[nodiscard]] std::uint32_t max_chunk_bytes() const { return sizes_.chunk; }
+  /// What is left of the device budget for descriptor tables.
+  [[nodiscard]] std::size_t table_allowance() const { return sizes_.tables; }
+
+ private:
+  struct Sizes {
+    std::size_t device = 0;
+    std::size_t host = 0;
+    std::size_t tables = 0;
+    std::uint32_t chunk = 0;
+  };
+  static Sizes divide(const Backend& backend, const Shards& shards,
+                      const SubscriberOptions& options);
+
+  Sizes sizes_;
+  Staging slots_;
+  Buffer gpu_;
+  /// The first inlet's host region owns the host memory.
+  std::vector<Inlet> inlets_;
+  std::span<std::byte> host_;
+  Buffer pin_;
+  std::string left_out_;
+};
+
+}  // namespace weightwire

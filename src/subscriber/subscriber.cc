@@ -1,0 +1,92 @@
+#include "weightwire/subscriber.h"
+
+#include "peer/lifecycle.h"
+#include "subscriber/runtime.h"
+
+namespace weightwire {
+
+Update::Update(Version version, std::shared_ptr<const History> history, std::uint64_t since)
+    : version_(version), history_(std::move(history)), since_(since) {}
+
+std::vector<std::string> Update::changed() const {
+  std::vector<std::string> names;
+  for (std::size_t i = 0; i < history_->written_by.size(); ++i) {
+    if (history_->written_by[i] > since_) names.push_back((*history_->names)[i]);
+  }
+  return names;
+}
+
+class Subscriber::Impl : public Lifecycle<SubscriberOptions, SubscriberRuntime> {
+ public:
+  using Lifecycle::Lifecycle;
+};
+
+Subscriber::Subscriber(const std::string& address, SubscriberOptions options) {
+  if (options.replica.size() > kMaxNameBytes)
+    fail<UsageError>("the replica name has more than {} bytes", kMaxNameBytes);
+  if (options.replica.empty() && options.world_size > 1) {
+    fail<UsageError>("a replica of several ranks needs a name; set the same `replica` on each");
+  }
+  impl_ = std::make_unique<Impl>(address, std::move(options));
+  if (impl_->address().port == 0) {
+    fail<UsageError>("a subscriber cannot dial port 0; pass it the publisher's address()");
+  }
+}
+
+Subscriber::Subscriber(Subscriber&&) noexcept = default;
+Subscriber& Subscriber::operator=(Subscriber&&) noexcept = default;
+Subscriber::~Subscriber() = default;
+
+Subscriber::Impl& Subscriber::impl() const {
+  if (!impl_) fail<UsageError>("this subscriber has been moved from");
+  return *impl_;
+}
+
+void Subscriber::add(std::string name, const Tensor& tensor, const SubscribeAs& as) {
+  impl().add({std::move(name), tensor, as.global_shape, as.offset});
+}
+
+void Subscriber::start() { impl().start(); }
+
+Update Subscriber::sync(Seconds timeout, std::optional<std::int64_t> at_least, Stream stream) {
+  return impl().started("sync()").sync(timeout, at_least, stream);
+}
+
+std::optional<Update> Subscriber::install(Stream stream) {
+  return impl().started("install()").install(stream);
+}
+
+Update Subscriber::install(const Version& version, Stream stream) {
+  return impl().started("install()").install(version, stream);
+}
+
+std::optional<Version> Subscriber::ready() const {
+  return impl().started("ready()").ledger().ready();
+}
+
+std::optional<Version> Subscriber::wait_ready(Seconds timeout) const {
+  return impl().started("wait_ready()").ledger().wait_ready(timeout);
+}
+
+std::optional<Version> Subscriber::version() const { return impl().started("version()").version(); }
+
+std::optional<Version> Subscriber::latest() const {
+  return impl().started("latest()").ledger().latest();
+}
+
+std::optional<std::int64_t> Subscriber::lag() const {
+  const std::optional<Version> live = version();
+  const std::optional<Version> newest = latest();
+  if (!live || !newest || live->epoch != newest->epoch) return std::nullopt;
+  return newest->step - live->step;
+}
+
+State Subscriber::state() const { return impl().started("state()").ledger().state(); }
+
+SubscriberStats Subscriber::stats() const { return impl().started("stats()").stats(); }
+
+void Subscriber::close() noexcept {
+  if (impl_) impl_->close();
+}
+
+}  // namespace weightwire

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "transport/transport.h"
+
+namespace weightwire {
+
+std::unique_ptr<Transport> open_tcp_transport();
+
+}  // namespace weightwire

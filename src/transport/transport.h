@@ -1,0 +1,102 @@
+// One-sided writes into registered memory. Everything here belongs to the event loop's thread.
+// No callback runs inside the call that was given it, or once its object is destroyed, and a
+// callback may destroy that object.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/memory.h"
+#include "net/socket.h"
+
+namespace weightwire {
+
+/// Memory that a transport may read or write until this is destroyed. It must outlive the senders
+/// and receivers that use it, and its transport must outlive it.
+class Region {
+ public:
+  virtual ~Region() = default;
+  [[nodiscard]] virtual std::span<std::byte> bytes() const = 0;
+};
+
+/// A place in one of the regions that a receiver has opened, by their order.
+struct RemoteAddress {
+  std::uint32_t window = 0;
+  std::uint64_t offset = 0;
+};
+
+/// Once it is destroyed, it reads no source and starts no write.
+class Sender {
+ public:
+  virtual ~Sender() = default;
+
+  /// Starts a write. Writes may land in any order, and the source stays unchanged until a later
+  /// flush is done. Throws TransportError for a range outside the window.
+  virtual void write(const Region& from, std::size_t offset, std::size_t bytes,
+                     RemoteAddress to) = 0;
+  /// `done` runs once all earlier writes are in the receiver's memory.
+  virtual void flush(net::Callback done) = 0;
+};
+
+class Receiver {
+ public:
+  virtual ~Receiver() = default;
+
+  /// Ends the connection. `drained` runs once no write of this sender can land any more, and never
+  /// if that cannot be known: a time-out cancels no write.
+  virtual void close(net::Callback drained) = 0;
+};
+
+class Transport {
+ public:
+  /// Runs at most once, when the connection is of no more use.
+  using OnError = std::function<void(const std::string& reason)>;
+
+  virtual ~Transport() = default;
+
+  [[nodiscard]] virtual std::string_view name() const = 0;
+  /// For reports: the library behind it, and its version.
+  [[nodiscard]] virtual std::string description() const = 0;
+  [[nodiscard]] virtual bool reaches(MemoryKind kind) const = 0;
+
+  /// Both throw TransportError or MemoryError. Host memory for a window should come from
+  /// allocate(), which a peer on the same host may be able to map.
+  virtual std::unique_ptr<Region> allocate(std::size_t bytes) = 0;
+  virtual std::unique_ptr<Region> register_memory(std::span<std::byte> memory, MemoryKind kind) = 0;
+
+  /// The two ends of `socket` go to connect() and accept(), which use it for their own set-up or
+  /// data. The sender may write once `on_ready` has run.
+  virtual std::unique_ptr<Sender> connect(net::Socket socket, net::Callback on_ready,
+                                          OnError on_error) = 0;
+  virtual std::unique_ptr<Receiver> accept(net::Socket socket, std::vector<const Region*> windows,
+                                           OnError on_error) = 0;
+};
+
+/// What "auto" tries, best first.
+std::span<const std::string_view> transport_names();
+/// Throws UsageError unless `choice` is "auto" or one of those.
+void require_transport_choice(std::string_view choice);
+
+/// Throws TransportError, naming what is missing.
+std::unique_ptr<Transport> open_transport(std::string_view name, net::EventLoop& loop);
+
+/// Opens each transport that `choice` allows, and passes it to `prepare`. Under "auto", one that
+/// fails either step is left out, and the reason is returned.
+std::string open_transports(std::string_view choice, net::EventLoop& loop,
+                            const std::function<void(std::unique_ptr<Transport>)>& prepare);
+
+/// Null if `gpu_memory` is empty, or the transport cannot write or read it; data then goes through
+/// pinned host memory.
+std::unique_ptr<Region> register_if_reachable(Transport& transport,
+                                              std::span<std::byte> gpu_memory);
+
+/// Throws TransportError unless the range lies in one of windows of these sizes.
+void require_in_window(std::span<const std::uint64_t> window_bytes, RemoteAddress to,
+                       std::uint64_t bytes);
+
+}  // namespace weightwire

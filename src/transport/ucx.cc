@@ -1,0 +1,287 @@
+// The receiver sends its worker's address and its windows' keys over the socket, and the sender
+// puts. The socket then stays open and idle: the sender closes it only after its endpoint, so its
+// end tells the receiver that no more puts can come.
+#include "transport/ucx.h"
+
+#include <cstring>
+
+#include "base/failure.h"
+#include "base/host_device.h"
+#include "transport/ucx_worker.h"
+
+namespace weightwire {
+namespace {
+
+constexpr std::uint32_t kMaxOfferBytes = kMiB;
+
+class UcxRegion final : public Region {
+ public:
+  /// Allocates if `data` is null.
+  UcxRegion(ucp_context_h context, std::byte* data, std::size_t size, MemoryKind kind)
+      : handle_(nullptr, {context}),
+        type_(kind == MemoryKind::kCuda ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST) {
+    ucp_mem_map_params_t params{};
+    params.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                        UCP_MEM_MAP_PARAM_FIELD_FLAGS | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
+    params.address = data;
+    params.length = size;
+    params.flags = data == nullptr ? UCP_MEM_MAP_ALLOCATE : 0;
+    params.memory_type = type_;
+    ucp_mem_h handle = nullptr;
+    ucx().check(ucx().ucp_mem_map(context, &params, &handle),
+                fmt::format("registering {} (check `ulimit -l`)", format_size(size)).c_str());
+    handle_.reset(handle);
+    if (data == nullptr) {
+      ucp_mem_attr_t attributes{};
+      attributes.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS;
+      ucx().check(ucx().ucp_mem_query(handle, &attributes), "finding allocated memory");
+      data = static_cast<std::byte*>(attributes.address);
+      std::memset(data, 0, size);  // no update should pay for its page faults
+    }
+    bytes_ = {data, size};
+  }
+
+  [[nodiscard]] std::span<std::byte> bytes() const override { return bytes_; }
+  [[nodiscard]] ucs_memory_type_t type() const { return type_; }
+
+  [[nodiscard]] net::Frame key() const {
+    void* packed = nullptr;
+    std::size_t size = 0;
+    ucx().check(ucx().ucp_rkey_pack(handle_.get_deleter().context, handle_.get(), &packed, &size),
+                "packing a key");
+    net::Frame key(static_cast<std::byte*>(packed), static_cast<std::byte*>(packed) + size);
+    ucx().ucp_rkey_buffer_release(packed);
+    return key;
+  }
+
+ private:
+  struct Unmap {
+    ucp_context_h context;
+    void operator()(ucp_mem_h handle) const { ucx().ucp_mem_unmap(context, handle); }
+  };
+
+  std::unique_ptr<ucp_mem, Unmap> handle_;
+  ucs_memory_type_t type_;
+  std::span<std::byte> bytes_;
+};
+
+// An offer is a run of these, each followed by its blob: first the worker and its address, then
+// each window and its key.
+struct OfferItem {
+  std::uint64_t address = 0;
+  std::uint64_t bytes = 0;
+  std::uint64_t blob_bytes = 0;
+};
+
+void append(net::Frame& offer, std::span<std::byte> memory, const net::Frame& blob) {
+  const std::size_t at = offer.size();
+  offer.resize(at + sizeof(OfferItem));
+  store(&offer[at],
+        OfferItem{reinterpret_cast<std::uintptr_t>(memory.data()), memory.size(), blob.size()});
+  offer.insert(offer.end(), blob.begin(), blob.end());
+}
+
+class UcxSender final : public Sender {
+ public:
+  UcxSender(UcxWorker& worker, net::Socket socket, net::Callback on_ready,
+            Transport::OnError on_error)
+      : worker_(worker),
+        on_error_(std::move(on_error)),
+        later_(socket.loop()),
+        socket_(std::move(socket)) {
+    net::read_frame(
+        socket_, kMaxOfferBytes,
+        [this, on_ready = std::move(on_ready)](const net::Frame& offer, const std::string& error) {
+          if (!error.empty()) return stop(error);
+          try {
+            connect(offer);
+          } catch (const TransportError& refusal) {
+            return stop(refusal.what());
+          }
+          socket_.read({&unused_, 1},
+                       [this](std::error_code) { stop("the connection was closed"); });
+          flush(on_ready);
+        });
+  }
+  UcxSender(const UcxSender&) = delete;
+  UcxSender& operator=(const UcxSender&) = delete;
+  ~UcxSender() override { disconnect(); }
+
+  void write(const Region& from, std::size_t offset, std::size_t bytes, RemoteAddress to) override {
+    // UCX checks no bounds on shared memory.
+    require_in_window(window_bytes_, to, bytes);
+    if (endpoint_ == nullptr) return;
+    ucp_request_param_t params{};
+    params.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+    params.memory_type = static_cast<const UcxRegion&>(from).type();
+    const Window& window = windows_[to.window];
+    track(ucx().ucp_put_nbx(endpoint_, from.bytes().data() + offset, bytes,
+                            window.address + to.offset, window.key, &params),
+          [] {});
+  }
+
+  void flush(net::Callback done) override {
+    if (endpoint_ == nullptr) return;
+    const ucp_request_param_t params{};
+    track(ucx().ucp_ep_flush_nbx(endpoint_, &params), std::move(done));
+  }
+
+ private:
+  struct Window {
+    std::uint64_t address;
+    ucp_rkey_h key;
+  };
+
+  void connect(std::span<const std::byte> offer) {
+    do {
+      const OfferItem item =
+          offer.size() < sizeof(OfferItem) ? OfferItem{} : load<OfferItem>(offer.data());
+      if (item.blob_bytes == 0 || item.blob_bytes > offer.size() - sizeof item) {
+        fail<TransportError>("the receiver's UCX address is cut off");
+      }
+      const std::byte* blob = offer.data() + sizeof item;
+      offer = offer.subspan(sizeof item + item.blob_bytes);
+      if (endpoint_ == nullptr) {
+        create_endpoint(blob);
+        continue;
+      }
+      ucp_rkey_h key = nullptr;
+      ucx().check(ucx().ucp_ep_rkey_unpack(endpoint_, blob, &key), "opening the receiver's memory");
+      windows_.push_back({item.address, key});
+      window_bytes_.push_back(item.bytes);
+    } while (!offer.empty());
+  }
+
+  void create_endpoint(const std::byte* address) {
+    ucp_ep_params_t params{};
+    params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                        UCP_EP_PARAM_FIELD_ERR_HANDLER;
+    params.address = reinterpret_cast<const ucp_address_t*>(address);
+    params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+    params.err_handler.arg = this;
+    params.err_handler.cb = [](void* self, ucp_ep_h, ucs_status_t status) {
+      // This runs inside UCX's progress, which must not be entered again.
+      auto* sender = static_cast<UcxSender*>(self);
+      sender->later_.start(Seconds(0), [sender, status] { sender->stop(status); });
+    };
+    ucp_ep_h endpoint = nullptr;
+    ucx().check(ucx().ucp_ep_create(worker_.worker(), &params, &endpoint),
+                "reaching the receiver by RDMA or shared memory");
+    endpoint_ = endpoint;
+  }
+
+  void track(ucs_status_ptr_t request, net::Callback done) {
+    worker_.track(request,
+                  [this, open = std::weak_ptr(open_), done = std::move(done)](ucs_status_t status) {
+                    if (open.expired()) return;
+                    if (status != UCS_OK) return stop(status);
+                    done();
+                  });
+  }
+
+  void stop(ucs_status_t status) { stop(fmt::format("UCX: {}", ucx().ucs_status_string(status))); }
+
+  void stop(const std::string& reason) {
+    disconnect();
+    std::exchange(on_error_, nullptr)(reason);
+  }
+
+  void disconnect() {
+    open_.reset();
+    if (endpoint_ != nullptr) {
+      ucp_request_param_t params{};
+      params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
+      params.flags = UCP_EP_CLOSE_FLAG_FORCE;
+      worker_.finish(ucx().ucp_ep_close_nbx(std::exchange(endpoint_, nullptr), &params));
+    }
+    // Only now: puts that the close cancelled were still using them.
+    for (const Window& window : std::exchange(windows_, {})) ucx().ucp_rkey_destroy(window.key);
+    later_.cancel();
+    socket_.close();
+  }
+
+  UcxWorker& worker_;
+  Transport::OnError on_error_;
+  ucp_ep_h endpoint_ = nullptr;
+  std::vector<Window> windows_;
+  std::vector<std::uint64_t> window_bytes_;
+  std::shared_ptr<bool> open_ = std::make_shared<bool>(true);
+  std::byte unused_{};
+  net::Timer later_;
+  net::Socket socket_;
+};
+
+class UcxReceiver final : public Receiver {
+ public:
+  UcxReceiver(net::Socket socket, net::Frame offer, Transport::OnError on_error)
+      : on_error_(std::move(on_error)), later_(socket.loop()), socket_(std::move(socket)) {
+    net::write_frame(socket_, std::move(offer), [](std::error_code) {});
+    socket_.read({&unused_, 1}, [this](std::error_code error) {
+      sender_is_gone_ = net::closed_by_peer(error);
+      if (on_error_) return std::exchange(on_error_, nullptr)(net::describe(error));
+      if (sender_is_gone_) std::exchange(drained_, nullptr)();
+    });
+  }
+
+  void close(net::Callback drained) override {
+    on_error_ = nullptr;
+    if (sender_is_gone_) return later_.start(Seconds(0), std::move(drained));
+    drained_ = std::move(drained);
+    socket_.shutdown_send();
+  }
+
+ private:
+  Transport::OnError on_error_;
+  net::Callback drained_;
+  bool sender_is_gone_ = false;
+  std::byte unused_{};
+  net::Timer later_;
+  net::Socket socket_;
+};
+
+class UcxTransport final : public Transport {
+ public:
+  explicit UcxTransport(net::EventLoop& loop) : worker_(loop) {}
+
+  [[nodiscard]] std::string_view name() const override { return "ucx"; }
+  [[nodiscard]] std::string description() const override {
+    return ucx().version + (worker_.has_cuda() ? " with CUDA" : " without CUDA");
+  }
+  [[nodiscard]] bool reaches(MemoryKind kind) const override {
+    return kind == MemoryKind::kHost || worker_.has_cuda();
+  }
+
+  std::unique_ptr<Region> allocate(std::size_t bytes) override {
+    return std::make_unique<UcxRegion>(worker_.context(), nullptr, bytes, MemoryKind::kHost);
+  }
+  std::unique_ptr<Region> register_memory(std::span<std::byte> memory, MemoryKind kind) override {
+    if (!reaches(kind)) fail<TransportError>("{} cannot reach GPU memory", description());
+    return std::make_unique<UcxRegion>(worker_.context(), memory.data(), memory.size(), kind);
+  }
+
+  std::unique_ptr<Sender> connect(net::Socket socket, net::Callback on_ready,
+                                  OnError on_error) override {
+    return std::make_unique<UcxSender>(worker_, std::move(socket), std::move(on_ready),
+                                       std::move(on_error));
+  }
+  std::unique_ptr<Receiver> accept(net::Socket socket, std::vector<const Region*> windows,
+                                   OnError on_error) override {
+    net::Frame offer;
+    append(offer, {}, worker_.address());
+    for (const Region* window : windows) {
+      append(offer, window->bytes(), static_cast<const UcxRegion*>(window)->key());
+    }
+    return std::make_unique<UcxReceiver>(std::move(socket), std::move(offer), std::move(on_error));
+  }
+
+ private:
+  UcxWorker worker_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> open_ucx_transport(net::EventLoop& loop) {
+  return std::make_unique<UcxTransport>(loop);
+}
+
+}  // namespace weightwire

@@ -1,0 +1,105 @@
+#include "transport/ucx_library.h"
+
+#include <dlfcn.h>
+#include <ucs/debug/log_def.h>
+
+#include <array>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+
+#include "base/failure.h"
+#include "base/log.h"
+
+namespace weightwire {
+namespace {
+
+constexpr const char* kSoname = "libucp.so.0";
+
+// Loading libucs installs handlers for these, and a signal stack.
+class SignalsKept {
+ public:
+  SignalsKept() {
+    for (std::size_t i = 0; i < kSignals.size(); ++i) sigaction(kSignals[i], nullptr, &actions_[i]);
+    sigaltstack(nullptr, &stack_);
+  }
+  SignalsKept(const SignalsKept&) = delete;
+  SignalsKept& operator=(const SignalsKept&) = delete;
+  ~SignalsKept() {
+    if (std::getenv("UCX_HANDLE_ERRORS") != nullptr) return;  // the user asks for UCX's handlers
+    for (std::size_t i = 0; i < kSignals.size(); ++i) sigaction(kSignals[i], &actions_[i], nullptr);
+    sigaltstack(&stack_, nullptr);
+  }
+
+ private:
+  static constexpr std::array kSignals = {SIGHUP, SIGSEGV, SIGBUS, SIGILL, SIGFPE};
+  std::array<struct sigaction, kSignals.size()> actions_{};
+  stack_t stack_{};
+};
+
+ucs_log_func_rc_t forward_log(const char* /*file*/, unsigned /*line*/, const char* /*function*/,
+                              ucs_log_level_t level,
+                              const ucs_log_component_config_t* /*component*/, const char* format,
+                              va_list arguments) {
+  std::array<char, 1024> text{"UCX: "};
+  constexpr std::size_t kPrefix = 5;
+  (void)std::vsnprintf(text.data() + kPrefix, text.size() - kPrefix, format, arguments);
+  // UCX has already dropped what is below UCX_LOG_LEVEL, so the rest was asked for. Its errors
+  // also come back as statuses, which we report with their context.
+  const bool asked_for = std::getenv("UCX_LOG_LEVEL") != nullptr || level != UCS_LOG_LEVEL_ERROR;
+  log_text(asked_for ? LogLevel::kWarning : LogLevel::kInfo, text.data());
+  return UCS_LOG_FUNC_RC_STOP;
+}
+
+void* open_library() {
+  if (void* the_hosts = dlopen(kSoname, RTLD_NOW | RTLD_NOLOAD)) return the_hosts;
+  const SignalsKept signals;
+  // First the copy that this was built against, then whichever the system has.
+  void* library = dlopen(WEIGHTWIRE_UCX_LIBRARY_DIR "/libucp.so.0", RTLD_NOW | RTLD_NODELETE);
+  if (library == nullptr) library = dlopen(kSoname, RTLD_NOW | RTLD_NODELETE);
+  if (library == nullptr) {
+    fail<TransportError>("UCX cannot be loaded ({}); install libucx0, or use the tcp transport",
+                         dlerror());
+  }
+  // UCX logs to stdout unless it is given a file.
+  void* push_handler = dlsym(library, "ucs_log_push_handler");
+  if (push_handler != nullptr && std::getenv("UCX_LOG_FILE") == nullptr) {
+    reinterpret_cast<void (*)(ucs_log_func_t)>(push_handler)(forward_log);
+  }
+  return library;
+}
+
+UcxLibrary load() {
+  void* library = open_library();
+  UcxLibrary api;
+  const auto resolve = [library]<class Function>(Function& function, const char* name) {
+    function = reinterpret_cast<Function>(dlsym(library, name));
+    if (function == nullptr) fail<TransportError>("UCX lacks {}; install 1.13 or later", name);
+  };
+#define WW_RESOLVE(name) resolve(api.name, #name);
+  WW_UCX_FUNCTIONS(WW_RESOLVE)
+#undef WW_RESOLVE
+  unsigned release = 0;
+  api.ucp_get_version(&api.major, &api.minor, &release);
+  api.version = fmt::format("UCX {}.{}.{}", api.major, api.minor, release);
+  if (api.major == 1 && api.minor < 13) {
+    fail<TransportError>("{} is too old; install 1.13 or later, or use the tcp transport",
+                         api.version);
+  }
+  return api;
+}
+
+}  // namespace
+
+void UcxLibrary::check(ucs_status_t status, const char* what) const {
+  if (status != UCS_OK)
+    fail<TransportError>("{}: {}: {}", version, what, ucs_status_string(status));
+}
+
+const UcxLibrary& ucx() {
+  // Never destroyed: library threads may still use it while the process exits.
+  static const UcxLibrary& library = *new UcxLibrary(load());
+  return library;
+}
+
+}  // namespace weightwire

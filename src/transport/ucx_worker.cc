@@ -1,0 +1,115 @@
+#include "transport/ucx_worker.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <initializer_list>
+
+namespace weightwire {
+namespace {
+
+ucp_context_h make_context() {
+  const UcxLibrary& api = ucx();
+  ucp_config_t* read = nullptr;
+  api.check(api.ucp_config_read(nullptr, nullptr, &read), "reading UCX_* settings");
+  const std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)> config(read, api.ucp_config_release);
+  const auto user_sets = [](std::initializer_list<const char*> variables) {
+    return std::any_of(variables.begin(), variables.end(),
+                       [](const char* name) { return std::getenv(name) != nullptr; });
+  };
+  // UCX's TCP lane is slow, and its receiver writes wherever the sender says.
+  if (!user_sets({"UCX_TLS"})) api.ucp_config_modify(read, "TLS", "^tcp");
+  // Without this, asking to hear of a peer's failure rules out shared memory. Older releases know
+  // the setting only by its bare name, and newer ones only with its prefix.
+  if (!user_sets(
+          {"UCX_MM_ERROR_HANDLING", "UCX_SYSV_ERROR_HANDLING", "UCX_POSIX_ERROR_HANDLING"}) &&
+      api.ucp_config_modify(read, "ERROR_HANDLING", "y") != UCS_OK) {
+    api.ucp_config_modify(read, "MM_ERROR_HANDLING", "y");
+  }
+
+  ucp_params_t params{};
+  params.field_mask = UCP_PARAM_FIELD_FEATURES;
+  params.features = UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP;
+  ucp_context_h context = nullptr;
+  api.check(api.ucp_init_version(UCP_API_MAJOR, std::min<unsigned>(UCP_API_MINOR, api.minor),
+                                 &params, read, &context),
+            "starting (check UCX_TLS and UCX_NET_DEVICES)");
+  return context;
+}
+
+}  // namespace
+
+UcxWorker::UcxWorker(net::EventLoop& loop) : context_(make_context()), timer_(loop) {
+  ucp_worker_params_t params{};
+  params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
+  params.thread_mode = UCS_THREAD_MODE_SERIALIZED;  // it is destroyed after the loop's thread ends
+  ucp_worker_h worker = nullptr;
+  ucx().check(ucx().ucp_worker_create(context(), &params, &worker), "creating a worker");
+  worker_.reset(worker);
+  int descriptor = -1;
+  ucx().check(ucx().ucp_worker_get_efd(worker, &descriptor), "getting the worker's descriptor");
+  events_.emplace(loop, descriptor);
+  progress_after(Seconds(0));
+}
+
+bool UcxWorker::has_cuda() const {
+  ucp_context_attr_t attributes{};
+  attributes.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES;
+  // Before 1.16 a put treats every pointer as host memory by default.
+  return (ucx().major > 1 || ucx().minor >= 16) &&
+         ucx().ucp_context_query(context(), &attributes) == UCS_OK &&
+         (attributes.memory_types >> UCS_MEMORY_TYPE_CUDA & 1) != 0;
+}
+
+net::Frame UcxWorker::address() const {
+  ucp_address_t* address = nullptr;
+  std::size_t size = 0;
+  ucx().check(ucx().ucp_worker_get_address(worker(), &address, &size), "getting an address");
+  const auto* bytes = reinterpret_cast<const std::byte*>(address);
+  net::Frame copy(bytes, bytes + size);
+  ucx().ucp_worker_release_address(worker(), address);
+  return copy;
+}
+
+void UcxWorker::track(ucs_status_ptr_t request, Done done) {
+  const bool running = UCS_PTR_IS_PTR(request);
+  pending_.push_back({std::unique_ptr<void, Release>(running ? request : nullptr),
+                      UCS_PTR_STATUS(request), std::move(done)});
+  progress_after(Seconds(0));
+}
+
+void UcxWorker::finish(ucs_status_ptr_t request) {
+  if (!UCS_PTR_IS_PTR(request)) return;
+  const Clock::time_point deadline = deadline_after(Seconds(1));
+  while (ucx().ucp_request_check_status(request) == UCS_INPROGRESS && Clock::now() < deadline) {
+    ucx().ucp_worker_progress(worker());
+  }
+  ucx().ucp_request_free(request);
+  progress_after(Seconds(0));
+}
+
+void UcxWorker::progress_after(Seconds delay) {
+  timer_.start(delay, [this] { progress(); });
+}
+
+void UcxWorker::progress() {
+  constexpr int kMostRounds = 256;  // then the loop's other work gets its turn
+  int rounds = 0;
+  while (rounds < kMostRounds && ucx().ucp_worker_progress(worker()) != 0) ++rounds;
+
+  std::list<Pending> ended;
+  for (auto at = pending_.begin(); at != pending_.end();) {
+    const auto each = at++;
+    if (each->request) each->status = ucx().ucp_request_check_status(each->request.get());
+    if (each->status != UCS_INPROGRESS) ended.splice(ended.end(), pending_, each);
+  }
+
+  if (rounds == kMostRounds || ucx().ucp_worker_arm(worker()) == UCS_ERR_BUSY) {
+    progress_after(Seconds(0));
+  } else if (!pending_.empty()) {
+    progress_after(Seconds(100e-6));  // not every lane wakes the descriptor when a send can go on
+  }
+  events_->once([this] { progress(); });
+  for (const Pending& each : ended) each.done(each.status);
+}
+
+}  // namespace weightwire

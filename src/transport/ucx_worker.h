@@ -1,0 +1,55 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <memory>
+#include <optional>
+
+#include "net/channel.h"
+#include "net/event_loop.h"
+#include "transport/ucx_library.h"
+
+namespace weightwire {
+
+/// A UCX context and its one worker, which the event loop drives.
+class UcxWorker {
+ public:
+  using Done = std::function<void(ucs_status_t)>;
+
+  /// Throws TransportError.
+  explicit UcxWorker(net::EventLoop& loop);
+
+  [[nodiscard]] ucp_context_h context() const { return context_.get(); }
+  [[nodiscard]] ucp_worker_h worker() const { return worker_.get(); }
+  [[nodiscard]] bool has_cuda() const;
+  [[nodiscard]] net::Frame address() const;
+
+  /// Takes what a non-blocking call returned. `done` runs later, outside UCX's own progress, so it
+  /// may call UCX again.
+  void track(ucs_status_ptr_t request, Done done);
+  /// Drives the worker until `request` ends, for a second at most. For destructors.
+  void finish(ucs_status_ptr_t request);
+
+ private:
+  struct Release {
+    void operator()(ucp_context_h context) const { ucx().ucp_cleanup(context); }
+    void operator()(ucp_worker_h worker) const { ucx().ucp_worker_destroy(worker); }
+    void operator()(void* request) const { ucx().ucp_request_free(request); }
+  };
+  struct Pending {
+    std::unique_ptr<void, Release> request;
+    ucs_status_t status;
+    Done done;
+  };
+
+  void progress();
+  void progress_after(Seconds delay);
+
+  std::unique_ptr<ucp_context, Release> context_;
+  std::unique_ptr<ucp_worker, Release> worker_;
+  std::list<Pending> pending_;
+  std::optional<net::ReadWatch> events_;
+  net::Timer timer_;
+};
+
+}  // namespace weightwire
