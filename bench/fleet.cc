@@ -58,6 +58,11 @@ Fleet::Fleet(const Options& options) : setting_{options, Model(options), {}} {
   }
 }
 
+Fleet::~Fleet() {
+  // Stopped first, so that none reports the end of another.
+  for (const Child& child : children_) child.freeze();
+}
+
 void Fleet::tell(const Group& group, const char* verb, Json request) {
   request["do"] = verb;
   for (const Child* child : group) child->send(request);

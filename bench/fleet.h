@@ -13,6 +13,7 @@ class Fleet {
   using Group = std::vector<Child*>;
 
   explicit Fleet(const Options& options);
+  ~Fleet();
 
   [[nodiscard]] const Model& model() const { return setting_.model; }
   [[nodiscard]] const Group& trainers() const { return trainers_; }

@@ -89,6 +89,10 @@ Child::~Child() {
   waitpid(pid_, nullptr, 0);
 }
 
+void Child::freeze() const {
+  if (pid_ != 0) kill(pid_, SIGSTOP);
+}
+
 bool Child::has_answer(Seconds timeout) {
   try {
     if (!answer_) answer_ = pipe_->receive(timeout);

@@ -1,0 +1,34 @@
+find_package(GTest REQUIRED)
+find_package(Python3 REQUIRED COMPONENTS Interpreter)
+include(GoogleTest)
+
+add_library(weightwire_test_flags INTERFACE)
+target_include_directories(weightwire_test_flags INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_options(weightwire_test_flags INTERFACE -O1)  # they compile in half the time
+target_link_options(weightwire_test_flags INTERFACE LINKER:--wrap=recv,--wrap=_Znwm)
+target_link_libraries(weightwire_test_flags INTERFACE GTest::gtest hwy::hwy)
+
+add_library(weightwire_test_objects OBJECT
+  support/child.cc support/peers.cc support/probes.cc support/reference.cc support/tensors.cc
+  codec_test.cc faults_test.cc limits_test.cc misuse_test.cc sync_test.cc transport_test.cc)
+target_link_libraries(weightwire_test_objects PUBLIC weightwire_test_flags weightwire_core)
+
+add_executable(weightwire_tests)
+target_link_libraries(weightwire_tests PRIVATE weightwire_test_objects weightwire_core weightwire_gpu)
+if(WEIGHTWIRE_HAS_CUDA)
+  target_sources(weightwire_tests PRIVATE stream_test.cc)
+endif()
+gtest_discover_tests(weightwire_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 600)
+
+# Sanitizers cannot follow the emulation's fibers.
+if(NOT WEIGHTWIRE_SANITIZE)
+  add_subdirectory(emulated_cuda)
+  add_executable(weightwire_tests_emulated stream_test.cc)
+  target_link_libraries(weightwire_tests_emulated PRIVATE weightwire_test_objects weightwire_core weightwire_emulated_gpu)
+  # UCX cannot reach emulated memory, and the huge tensor would take an hour.
+  gtest_discover_tests(weightwire_tests_emulated DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
+    TEST_PREFIX emulated. TEST_FILTER "*Cuda*:-*Huge*:*Conformance*" PROPERTIES TIMEOUT 600)
+
+  add_executable(weightwire_emulated)
+  target_link_libraries(weightwire_emulated PRIVATE weightwire_cli weightwire_core weightwire_bench weightwire_emulated_gpu)
+endif()

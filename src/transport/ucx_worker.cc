@@ -18,11 +18,9 @@ ucp_context_h make_context() {
   };
   // UCX's TCP lane is slow, and its receiver writes wherever the sender says.
   if (!user_sets({"UCX_TLS"})) api.ucp_config_modify(read, "TLS", "^tcp");
-  // Without this, asking to hear of a peer's failure rules out shared memory. Older releases know
-  // the setting only by its bare name, and newer ones only with its prefix.
+  // Without this, asking to hear of a peer's failure rules out shared memory.
   if (!user_sets(
-          {"UCX_MM_ERROR_HANDLING", "UCX_SYSV_ERROR_HANDLING", "UCX_POSIX_ERROR_HANDLING"}) &&
-      api.ucp_config_modify(read, "ERROR_HANDLING", "y") != UCS_OK) {
+          {"UCX_MM_ERROR_HANDLING", "UCX_SYSV_ERROR_HANDLING", "UCX_POSIX_ERROR_HANDLING"})) {
     api.ucp_config_modify(read, "MM_ERROR_HANDLING", "y");
   }
 

@@ -1,0 +1,283 @@
+// Peers that die, stop or misbehave, and what the library leaves alone in its host.
+#include <arpa/inet.h>
+#include <gtest/gtest.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <filesystem>
+#include <iostream>
+
+#include "base/units.h"
+#include "net/address.h"
+#include "protocol/messages.h"
+#include "support/child.h"
+#include "support/errors.h"
+#include "support/peers.h"
+#include "support/probes.h"
+
+namespace weightwire::test {
+namespace {
+
+// The same in every process.
+Model model_at(std::int64_t step, int seed = 0) {
+  Random random(seed);
+  Model model = {{"w", {400, 1000}, DType::kBFloat16, random},
+                 {"norm", {1000}, DType::kFloat32, random}};
+  for (std::int64_t i = 0; i < step; ++i) model[0].change(0.02, random);
+  return model;
+}
+
+// Arguments: transport, address, seed. Publishes each step that it is told.
+const ChildRole kTrainer("trainer", [](const Arguments& arguments) {
+  Model model = model_at(0);
+  Trainer trainer(model, Device::cpu(), arguments[1], {.transport = arguments[0]});
+  for (std::size_t i = 0; i < model.size(); ++i) trainer.add(i, Box::whole(model[i].shape));
+  trainer.publisher.start();
+  std::cout << trainer.publisher.address() << '\n';
+  for (std::int64_t step = 0; std::cin >> step;) {
+    model = model_at(step, std::stoi(arguments[2]));
+    std::cout << trainer.publish(step).wait().version.cache_key() << '\n';
+  }
+});
+
+// Arguments: transport, address. Syncs when it is told, and says whether it is exact.
+const ChildRole kEngine("engine", [](const Arguments& arguments) {
+  const Model model = model_at(0);
+  Engine engine(model, arguments[1], Device::cpu(),
+                {.replica = "child", .transport = arguments[0]});
+  std::cout << "started\n";
+  for (std::string line; std::getline(std::cin, line);) {
+    const std::int64_t step = engine.sync().version().step;
+    std::cout << step << (engine.hold(model_at(step)) ? " exact\n" : " wrong\n");
+  }
+});
+
+class Faults : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    if (!has_transport(GetParam())) GTEST_SKIP() << "UCX is not in this build, or not installed";
+  }
+  Model model_ = model_at(0);
+};
+
+TEST_P(Faults, AKilledTrainerLeavesTheEngineServingAndItsSuccessorIsFollowed) {
+  std::optional<Child> trainer(std::in_place, "trainer", Arguments{GetParam(), "127.0.0.1:0", "0"});
+  const std::string address = trainer->read_line();
+  Engine engine(model_, address);
+  trainer->ask("3");
+  engine.sync();
+  const Version staged = Version::parse(trainer->ask("4"));
+  ASSERT_EQ(engine.subscriber.wait_ready(kLong), staged);
+  trainer.reset();
+
+  ASSERT_TRUE(eventually([&] { return engine.subscriber.state() == State::kDisconnected; }));
+  EXPECT_EQ(engine.subscriber.version()->step, 3);
+  EXPECT_TRUE(engine.hold(model_at(3)));
+  EXPECT_EQ(engine.install_step(4).version(), staged) << "what was ready stays ready";
+  EXPECT_TRUE(throws<TimeoutError>([&] { engine.subscriber.sync(100ms); },
+                                   {address, "not connected", "step 4"}));
+  EXPECT_FALSE(engine.subscriber.install());
+  EXPECT_TRUE(engine.hold(model_at(4)));
+
+  trainer.emplace("trainer", Arguments{GetParam(), address, "1"});
+  trainer->read_line();
+  const Version again = Version::parse(trainer->ask("4"));
+  EXPECT_NE(again, staged);
+  EXPECT_EQ(engine.install_step(4).version(), again);
+  EXPECT_TRUE(engine.hold(model_at(4, 1)));
+}
+
+TEST_P(Faults, ATrainerKilledInMidTransferLeavesTheOldVersionOrNone) {
+  std::optional<Child> trainer(std::in_place, "trainer", Arguments{GetParam(), "127.0.0.1:0", "0"});
+  const std::string address = trainer->read_line();
+  Engine serving(model_, address, Device::cpu(), {.device_budget = 300 * kKiB, .threads = 1});
+  Engine syncing(model_, address, Device::cpu(), {.device_budget = 300 * kKiB, .threads = 1});
+  trainer->ask("0");
+  serving.sync();
+  syncing.sync();
+  trainer->ask("40");  // more than staging holds
+  for (const Engine* engine : {&serving, &syncing}) {
+    ASSERT_TRUE(eventually([&] { return engine->subscriber.state() == State::kNeedsSync; }));
+  }
+  trainer->signal(SIGSTOP);
+  EXPECT_TRUE(throws<TimeoutError>([&] { syncing.subscriber.sync(200ms); }, {"no version"}));
+  trainer.reset();
+
+  ASSERT_TRUE(eventually([&] { return serving.subscriber.state() == State::kDisconnected; }));
+  EXPECT_FALSE(serving.subscriber.install());
+  EXPECT_EQ(serving.subscriber.version()->step, 0);
+  EXPECT_TRUE(serving.hold(model_at(0)));
+  EXPECT_FALSE(syncing.subscriber.version());
+  EXPECT_EQ(syncing.subscriber.state(), State::kNeedsSync);
+}
+
+TEST_P(Faults, AStoppedTrainerIsNoticedAndFollowedOnceItWakes) {
+  Child trainer("trainer", {GetParam(), "127.0.0.1:0", "0"});
+  Engine engine(model_, trainer.read_line(), Device::cpu(), {.peer_timeout = 500ms});
+  trainer.ask("0");
+  engine.sync();
+  trainer.signal(SIGSTOP);
+  ASSERT_TRUE(eventually([&] { return engine.subscriber.state() == State::kDisconnected; }));
+  EXPECT_NE(engine.subscriber.stats().last_error.find("silent"), std::string::npos);
+  trainer.signal(SIGCONT);
+  ASSERT_TRUE(eventually([&] { return engine.subscriber.state() == State::kCurrent; }));
+  trainer.ask("1");
+  EXPECT_EQ(engine.install_step(1).changed(), std::vector<std::string>{"w"})
+      << "it did not start over";
+  EXPECT_TRUE(engine.hold(model_at(1)));
+}
+
+TEST_P(Faults, AStoppedOrKilledEngineHoldsUpNoOther) {
+  Trainer trainer(model_, Device::cpu(),
+                  {.transport = GetParam(),
+                   .device_budget = 1400 * kKiB,
+                   .threads = 1,
+                   .laggard_timeout = 100ms});
+  Engine healthy(model_, trainer.publisher.address());
+  Child stopped("engine", {GetParam(), trainer.publisher.address()});
+  stopped.read_line();
+  trainer.publish(0);
+  healthy.sync();
+  EXPECT_EQ(stopped.ask("sync"), "0 exact");
+  stopped.signal(SIGSTOP);
+
+  int waits = 0;
+  set_log_sink([&](LogLevel, std::string_view message) {
+    waits += message.find("slow replica") != std::string::npos ? 1 : 0;
+  });
+  for (int step = 1; step <= 40; ++step) {
+    model_ = model_at(step);
+    trainer.publish(step).wait(Stage::kStaged, kLong, 1);
+    healthy.install_step(step);
+  }
+  set_log_sink({});
+  EXPECT_EQ(waits, 1) << "it delays the trainer once";
+  EXPECT_TRUE(healthy.hold(model_));
+  const Ticket ticket = trainer.publish(41);
+  model_ = model_at(42);
+  EXPECT_TRUE(throws<TimeoutError>([&] { ticket.wait(Stage::kStaged, 300ms); },
+                                   {"step 41", "not staged", "'child'"}));
+
+  const Ticket last = trainer.publish(42);
+  stopped.signal(SIGCONT);
+  EXPECT_EQ(stopped.ask("sync"), "42 exact");
+  stopped.signal(SIGSTOP);
+  const Ticket after = trainer.publish(43);
+  stopped.signal(SIGKILL);
+  const Outcome outcome = after.wait(Stage::kStaged, kLong);
+  EXPECT_EQ(outcome.replicas.size(), 2);
+  for (const ReplicaOutcome& replica : outcome.replicas)
+    EXPECT_EQ(replica.error.empty(), replica.replica != "child");
+}
+
+// Arguments: transport. Syncs with the log at its loudest, and then reports on its signals.
+const ChildRole kHost("host", [](const Arguments& arguments) {
+  setenv("UCX_LOG_LEVEL", "info", 1);
+  set_log_level(LogLevel::kDebug);
+  const auto handlers = [] {
+    std::vector<void (*)(int)> all;
+    for (int number = 1; number < 32; ++number) {
+      struct sigaction action{};
+      sigaction(number, nullptr, &action);
+      all.push_back(action.sa_handler);
+    }
+    return all;
+  };
+  const auto before = handlers();
+  const Model model = model_at(0);
+  Trainer trainer(model, Device::cpu(), {.transport = arguments[0]});
+  Engine engine(model, trainer.publisher.address());
+  trainer.publish(0);
+  engine.sync();
+  (void)std::fflush(stdout);
+  std::cout << (handlers() == before ? "signals kept\n" : "signals taken\n");
+});
+
+TEST_P(Faults, TheHostKeepsItsSignalsAndItsStdout) {
+  Child host("host", {GetParam()});
+  EXPECT_EQ(host.read_line(), "signals kept");
+  EXPECT_EQ(host.read_line(), "");
+}
+
+TEST_P(Faults, CloseGivesBackEveryThreadAndDescriptor) {
+  const auto count = [](const char* folder) {
+    return std::distance(std::filesystem::directory_iterator(folder), {});
+  };
+  const auto cycle = [&] {
+    Trainer trainer(model_, Device::cpu(), {.transport = GetParam()});
+    Engine engine(model_, trainer.publisher.address());
+    trainer.publish(0);
+    engine.sync();
+  };
+  cycle();
+  const auto threads = count("/proc/self/task");
+  const auto descriptors = count("/proc/self/fd");
+  for (int i = 0; i < 3; ++i) cycle();
+  EXPECT_TRUE(eventually([&] { return count("/proc/self/task") <= threads; }));
+  EXPECT_EQ(count("/proc/self/fd"), descriptors);
+}
+
+INSTANTIATE_TEST_SUITE_P(Over, Faults, testing::Values("tcp", "ucx"),
+                         [](const auto& each) { return each.param; });
+
+TEST(Corruption, AFlippedBitIsCaughtBeforeTheInstallAndTheStepComesAgain) {
+  Model model = model_at(0);
+  Trainer trainer(model, Device::cpu(), {.transport = "tcp"});
+  Engine engine(model, trainer.publisher.address());
+  std::atomic<int> caught = 0;
+  set_log_sink([&](LogLevel, std::string_view message) {
+    caught += message.ends_with("connecting again") ? 1 : 0;
+  });
+  for (int step = 0; step < 3; ++step) {
+    model = model_at(step);
+    reads_to_corrupt = 1;
+    trainer.publish(step);
+    step == 0 ? engine.sync() : engine.install_step(step);
+    EXPECT_TRUE(engine.hold(model));
+    EXPECT_EQ(caught, step + 1);
+  }
+  set_log_sink({});
+}
+
+// Sends bytes to the test's own publisher, and returns all that comes back.
+std::string talk_to(const std::string& address, std::string_view bytes) {
+  const int descriptor = socket(AF_INET, SOCK_STREAM, 0);
+  const sockaddr_in to{
+      AF_INET, htons(net::Address::parse(address).port), {htonl(INADDR_LOOPBACK)}, {}};
+  EXPECT_EQ(connect(descriptor, reinterpret_cast<const sockaddr*>(&to), sizeof to), 0);
+  send(descriptor, bytes.data(), bytes.size(), MSG_NOSIGNAL);
+  std::string answer(4096, '\0');
+  answer.resize(std::max<ssize_t>(read(descriptor, answer.data(), answer.size()), 0));
+  close(descriptor);
+  return answer;
+}
+
+std::string framed(const Message& message) {
+  const std::vector<std::byte> body = encode(message);
+  const auto length = static_cast<std::uint32_t>(body.size());
+  return std::string(reinterpret_cast<const char*>(&length), 4) +
+         std::string(reinterpret_cast<const char*>(body.data()), length);
+}
+
+TEST(Strangers, AreTurnedAwayAndHarmNothing) {
+  const Model model = model_at(0);
+  Trainer trainer(model);
+  const std::string address = trainer.publisher.address();
+  EXPECT_EQ(talk_to(address, "GET / HTTP/1.1\r\n\r\n"), "");
+  EXPECT_NE(talk_to(address, std::string("\x08\0\0\0garbage!", 12)).find("does not speak"),
+            std::string::npos);
+  EXPECT_NE(talk_to(address, framed(wire::HelloT{.protocol = 99})).find("speaks 99"),
+            std::string::npos);
+  EXPECT_NE(talk_to(address, framed(wire::HelloT{.protocol = kProtocolVersion}) +
+                                 framed(wire::PublishedT{.step = 9}))
+                .find("unexpected Published"),
+            std::string::npos);
+  Engine engine(model, address);
+  trainer.publish(0);
+  engine.sync();
+  EXPECT_TRUE(engine.hold(model));
+}
+
+}  // namespace
+}  // namespace weightwire::test

@@ -1,0 +1,103 @@
+#include "support/peers.h"
+
+#include <thread>
+
+#include "base/units.h"
+#include "transport/transport.h"
+
+namespace weightwire::test {
+
+bool eventually(const std::function<bool()>& condition) {
+  const Clock::time_point deadline = deadline_after(kLong);
+  while (!condition()) {
+    if (Clock::now() > deadline) return false;
+    std::this_thread::sleep_for(200us);
+  }
+  return true;
+}
+
+bool has_transport(const std::string& name) {
+  net::EventLoop loop([](const Failure&) {});
+  try {
+    loop.call([&] { open_transport(name, loop); });
+    return true;
+  } catch (const TransportError&) {
+    return false;
+  }
+}
+
+void finish_default_stream(Device device) {
+  // An empty pass, which is ordered after all that the stream has.
+  backend_of(device)->install({}, nullptr);
+  backend_of(device)->wait_for_passes();
+}
+
+const Tensor& Views::add_view(std::size_t tensor, DType dtype, const Box& box, Random* scramble) {
+  return held_.emplace_back(tensor, Held(device_, dtype, model_[tensor].shape, box, scramble))
+      .second.tensor();
+}
+
+void Views::write() {
+  for (auto& [tensor, held] : held_) held.write(model_[tensor].bits);
+}
+
+testing::AssertionResult Views::hold(const Model& model) const {
+  for (const auto& [tensor, held] : held_) {
+    testing::AssertionResult result = held.holds(model[tensor].as_installed(held.tensor().dtype));
+    if (!result) return result << ", in '" << model[tensor].name << "'";
+  }
+  return testing::AssertionSuccess();
+}
+
+Trainer::Trainer(const Model& model, Device device, PublisherOptions options)
+    : Trainer(model, device, "127.0.0.1:0", std::move(options)) {
+  for (std::size_t i = 0; i < model.size(); ++i) add(i, Box::whole(model[i].shape));
+  publisher.start();
+}
+
+void Trainer::add(std::size_t tensor, const Box& box, Random* scramble, bool allow_nonfinite) {
+  const Values& values = model_[tensor];
+  publisher.add(values.name, add_view(tensor, values.stored, box, scramble),
+                {values.shape, box.offset, values.served, allow_nonfinite});
+}
+
+Ticket Trainer::publish(std::int64_t step) {
+  write();
+  Ticket ticket = publisher.publish(step);
+  finish_default_stream(device_);
+  return ticket;
+}
+
+Engine::Engine(const Model& model, const std::string& address, Device device,
+               SubscriberOptions options)
+    : Engine(Empty{}, model, device, address, std::move(options)) {
+  for (std::size_t i = 0; i < model.size(); ++i)
+    add(i, model[i].served, Box::whole(model[i].shape));
+  subscriber.start();
+}
+
+void Engine::add(std::size_t tensor, DType dtype, const Box& box, Random* scramble) {
+  subscriber.add(model_[tensor].name, add_view(tensor, dtype, box, scramble),
+                 {model_[tensor].shape, box.offset});
+}
+
+Update Engine::sync() {
+  Update update = subscriber.sync(kLong);
+  finish_default_stream(device_);
+  return update;
+}
+
+Update Engine::install(const Version& version) {
+  Update update = subscriber.install(version);
+  finish_default_stream(device_);
+  return update;
+}
+
+Update Engine::install_step(std::int64_t step) {
+  std::optional<Version> ready;
+  EXPECT_TRUE(eventually([&] { return (ready = subscriber.ready()) && ready->step == step; }))
+      << "step " << step;
+  return install(ready.value());
+}
+
+}  // namespace weightwire::test

@@ -1,0 +1,87 @@
+// Trainers and engines for tests, through the public API alone.
+#pragma once
+
+#include <chrono>
+#include <deque>
+#include <functional>
+#include <vector>
+
+#include "support/tensors.h"
+#include "weightwire/weightwire.h"
+
+namespace weightwire::test {
+
+using namespace std::chrono_literals;
+
+/// Only a failing test waits this long.
+constexpr Seconds kLong{60};
+
+/// Polls until `condition` holds, or kLong has passed.
+bool eventually(const std::function<bool()>& condition);
+
+/// Whether a transport is in this build and on this machine.
+bool has_transport(const std::string& name);
+
+using Model = std::vector<Values>;
+
+/// One rank's views of a model.
+class Views {
+ public:
+  /// The model must outlive this.
+  Views(const Model& model, Device device) : model_(model), device_(device) {}
+
+  /// Sets them to the model's values, as stored.
+  void write();
+  /// Whether they hold the values of `model`, as installed. It has the same tensors as ours.
+  [[nodiscard]] testing::AssertionResult hold(const Model& model) const;
+  [[nodiscard]] Held& operator[](std::size_t index) { return held_[index].second; }
+
+ protected:
+  const Tensor& add_view(std::size_t tensor, DType dtype, const Box& box, Random* scramble);
+
+  const Model& model_;
+  Device device_;
+  std::deque<std::pair<std::size_t, Held>> held_;
+};
+
+class Trainer : public Views {
+ public:
+  /// Declares nothing yet.
+  Trainer(const Model& model, Device device, const std::string& address, PublisherOptions options)
+      : Views(model, device), publisher(address, std::move(options)) {}
+  /// Holds every tensor whole, and starts.
+  explicit Trainer(const Model& model, Device device = {}, PublisherOptions options = {});
+
+  void add(std::size_t tensor, const Box& box, Random* scramble = nullptr,
+           bool allow_nonfinite = false);
+  /// Writes the model's values, publishes them, and waits for the pass.
+  Ticket publish(std::int64_t step);
+
+  Publisher publisher;
+};
+
+class Engine : public Views {
+ public:
+  struct Empty {};
+  /// Declares nothing yet.
+  Engine(Empty /*tag*/, const Model& model, Device device, const std::string& address,
+         SubscriberOptions options)
+      : Views(model, device), subscriber(address, std::move(options)) {}
+  /// Holds every tensor whole, as served, and starts.
+  Engine(const Model& model, const std::string& address, Device device = {},
+         SubscriberOptions options = {});
+
+  void add(std::size_t tensor, DType dtype, const Box& box, Random* scramble = nullptr);
+  /// These wait for the install to end on the device.
+  Update sync();
+  Update install(const Version& version);
+  /// Waits until `step` is ready, and installs it.
+  Update install_step(std::int64_t step);
+
+  Subscriber subscriber;
+};
+
+/// Trainers and engines here use the default stream.
+void finish_default_stream(Device device);
+
+}  // namespace weightwire::test

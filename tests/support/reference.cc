@@ -1,0 +1,154 @@
+#include "support/reference.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+namespace weightwire::test {
+namespace {
+
+struct Format {
+  int exponent_bits;
+  int fraction_bits;
+
+  [[nodiscard]] int bias() const { return (1 << (exponent_bits - 1)) - 1; }
+  [[nodiscard]] std::uint64_t top_exponent() const { return (1U << exponent_bits) - 1; }
+  [[nodiscard]] std::uint64_t exponent(std::uint64_t bits) const {
+    return bits >> fraction_bits & top_exponent();
+  }
+  [[nodiscard]] std::uint64_t fraction(std::uint64_t bits) const {
+    return bits % (std::uint64_t{1} << fraction_bits);
+  }
+  [[nodiscard]] int sign_at() const { return exponent_bits + fraction_bits; }
+};
+
+Format format_of(DType dtype) {
+  switch (dtype) {
+    case DType::kBFloat16: return {8, 7};
+    case DType::kFloat16: return {5, 10};
+    case DType::kFloat32: return {8, 23};
+    case DType::kFloat64: return {11, 52};
+    default: return {5, 2};
+  }
+}
+
+std::uint64_t read_number(std::span<const std::byte> bytes, std::size_t at, std::size_t size) {
+  std::uint64_t number = 0;
+  for (std::size_t i = size; i-- > 0;)
+    number = number * 256 + std::to_integer<std::uint64_t>(bytes[at + i]);
+  return number;
+}
+
+bool bit_at(std::span<const std::byte> bytes, std::size_t first_byte, std::size_t bit) {
+  return (read_number(bytes, first_byte + bit / 8, 1) >> bit % 8 & 1) != 0;
+}
+
+std::int64_t power_of_two_over(std::int64_t extent) {
+  return static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(extent)));
+}
+
+}  // namespace
+
+std::vector<DType> all_dtypes() {
+  std::vector<DType> dtypes;
+  for (int i = 0; i <= static_cast<int>(DType::kBool); ++i) dtypes.push_back(static_cast<DType>(i));
+  return dtypes;
+}
+
+std::uint64_t reference_cast(std::uint64_t bits, DType from, DType to) {
+  if (from == to) return bits;
+  const Format in = format_of(from);
+  const Format out = format_of(to);
+  const std::uint64_t sign = bits >> in.sign_at() << out.sign_at();
+  const std::uint64_t infinity = out.top_exponent() << out.fraction_bits;
+  if (in.exponent(bits) == in.top_exponent()) {
+    const int dropped = in.fraction_bits - out.fraction_bits;
+    if (dropped < 0) return sign | infinity | in.fraction(bits) << -dropped;
+    const std::uint64_t quiet =
+        in.fraction(bits) == 0 ? 0 : std::uint64_t{1} << (out.fraction_bits - 1);
+    return sign | infinity | quiet | in.fraction(bits) >> dropped;
+  }
+  const int exponent = static_cast<int>(in.exponent(bits));
+  const double digits = static_cast<double>(in.fraction(bits)) +
+                        (exponent == 0 ? 0 : std::ldexp(1, in.fraction_bits));
+  const double value = std::ldexp(digits, std::max(exponent, 1) - in.bias() - in.fraction_bits);
+  if (value == 0) return sign;
+  const int scale = std::max(std::ilogb(value), 1 - out.bias());
+  const auto units =
+      static_cast<std::uint64_t>(std::nearbyint(std::ldexp(value, out.fraction_bits - scale)));
+  return sign | std::min(infinity,
+                         (static_cast<std::uint64_t>(scale + out.bias() - 1) << out.fraction_bits) +
+                             units);
+}
+
+Bits reference_cast(const Bits& bits, DType from, DType to) {
+  Bits cast = bits;
+  for (std::uint64_t& each : cast) each = reference_cast(each, from, to);
+  return cast;
+}
+
+bool reference_is_finite(std::uint64_t bits, DType dtype) {
+  switch (dtype) {
+    case DType::kFloat8E4M3FN: return bits != 0x7f && bits != 0xff;
+    case DType::kFloat8E4M3FNUZ:
+    case DType::kFloat8E5M2FNUZ: return bits != 0x80;
+    case DType::kFloat8E8M0FNU: return bits != 0xff;
+    default:
+      return dtype >= DType::kInt8 ||
+             format_of(dtype).exponent(bits) != format_of(dtype).top_exponent();
+  }
+}
+
+std::vector<ReferenceRecord> reference_records(std::span<const std::byte> chunk,
+                                               std::uint32_t entries) {
+  std::vector<ReferenceRecord> records;
+  for (std::size_t at = chunk.size() - std::size_t{8} * entries; at < chunk.size(); at += 8) {
+    const std::uint64_t entry = read_number(chunk, at, 8);
+    records.push_back({static_cast<std::uint32_t>(entry >> 38), static_cast<int>(entry % 4),
+                       static_cast<std::uint32_t>(entry / 4 % 4096 + 1),
+                       static_cast<std::uint32_t>((entry >> 14) % (1 << 24) * 4)});
+  }
+  return records;
+}
+
+void reference_apply(std::span<const std::byte> chunk, const ReferenceRecord& record,
+                     std::int64_t rows, std::int64_t cols, std::size_t element_bytes,
+                     Bits& matrix) {
+  const std::int64_t tile_rows = std::min(
+      power_of_two_over(rows), 4096 / std::min<std::int64_t>(power_of_two_over(cols), 128));
+  const std::int64_t tile_cols = 4096 / tile_rows;
+  const std::int64_t across = (cols + tile_cols - 1) / tile_cols;
+  const std::int64_t top = record.piece / across * tile_rows;
+  const std::int64_t left = record.piece % across * tile_cols;
+  const std::int64_t width = std::min(tile_cols, cols - left);
+  const std::int64_t pitch = power_of_two_over(width);
+
+  const std::span<const std::byte> bytes = chunk.subspan(record.offset);
+  const std::size_t values_end = record.count * element_bytes;
+  std::size_t bit = 0;
+  for (std::size_t i = 0; i < record.count; ++i, ++bit) {
+    std::size_t position = i / width * pitch + i % width;
+    if (record.form == 1) {
+      while (!bit_at(bytes, values_end + record.count, bit)) ++bit;
+      position = (bit - i) * 256 + read_number(bytes, values_end + i, 1);
+    } else if (record.form == 2) {
+      while (!bit_at(bytes, (values_end + 3) / 4 * 4, bit)) ++bit;
+      position = bit;
+    }
+    matrix.at((top + position / pitch) * cols + left + position % pitch) =
+        read_number(bytes, i * element_bytes, element_bytes);
+  }
+}
+
+std::uint64_t reference_checksum(std::span<const std::byte> chunk, std::uint64_t seed) {
+  std::uint64_t sum = 0;
+  for (std::size_t at = 0; at < chunk.size(); at += 8, seed += 0x9e3779b97f4a7c15) {
+    std::uint64_t x = read_number(chunk, at, 8) ^ seed;
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+    x = (x ^ x >> 27) * 0x94d049bb133111eb;
+    sum += x ^ x >> 31;
+  }
+  return sum;
+}
+
+}  // namespace weightwire::test

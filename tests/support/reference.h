@@ -1,0 +1,38 @@
+// The oracle: plain, slow code that shares nothing with the library.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "weightwire/tensor.h"
+
+namespace weightwire::test {
+
+/// A tensor's elements in row-major order, one word each.
+using Bits = std::vector<std::uint64_t>;
+
+std::vector<DType> all_dtypes();
+
+/// By arithmetic on doubles. Keeps a NaN's sign and leading bits.
+std::uint64_t reference_cast(std::uint64_t bits, DType from, DType to);
+Bits reference_cast(const Bits& bits, DType from, DType to);
+bool reference_is_finite(std::uint64_t bits, DType dtype);
+
+/// One record of a chunk, read as docs/delta-format.md describes it.
+struct ReferenceRecord {
+  std::uint32_t piece;
+  int form;
+  std::uint32_t count;
+  std::uint32_t offset;
+};
+std::vector<ReferenceRecord> reference_records(std::span<const std::byte> chunk,
+                                               std::uint32_t entries);
+
+/// Applies a record to a matrix that one rank holds whole.
+void reference_apply(std::span<const std::byte> chunk, const ReferenceRecord& record,
+                     std::int64_t rows, std::int64_t cols, std::size_t element_bytes, Bits& matrix);
+
+std::uint64_t reference_checksum(std::span<const std::byte> chunk, std::uint64_t seed);
+
+}  // namespace weightwire::test
