@@ -151,7 +151,7 @@ class Conductor {
     train();
     // Long enough for a few decode steps, each of which reads about half of what a copy moves.
     const std::chrono::duration<double, std::milli> rest(
-        20 + 3 * percentile(copy_ms_, 0.5) * options_.replicas * options_.trainers);
+        20 + 2.5 * percentile(copy_ms_, 0.5) * options_.replicas * options_.trainers);
     const double rest_began = now_ms();
     std::this_thread::sleep_for(rest);
     const double began = publish();

@@ -107,13 +107,13 @@ class Engine {
   [[nodiscard]] std::int64_t live_step() const { return subscriber_->version().value().step; }
 
   Json verify() {
-    bool equal = true;
+    std::atomic<bool> equal = true;
     rank_.beside_mirror([&](std::span<const std::byte> ours, const std::byte* mirror) {
-      equal &= std::memcmp(ours.data(), mirror, ours.size()) == 0;
+      if (std::memcmp(ours.data(), mirror, ours.size()) != 0) equal = false;
     });
     // Every decode step of this version must give what these very bytes give.
     if (decoding_) results_[live_step()].insert(rank_.compute->decode(rank_.weights.bytes()));
-    return {{"equal", equal}, {"step", live_step()}};
+    return {{"equal", equal.load()}, {"step", live_step()}};
   }
 
   [[nodiscard]] Json report() const {

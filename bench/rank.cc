@@ -19,7 +19,8 @@ Rank::Rank(const Setting& shared, Arena held, int place)
       backend(make_backend(device, 1)),
       compute(device == Device::cpu() ? make_cpu_compute(setting.options.threads)
                                       : make_cuda_compute(device.index)),
-      weights(backend->allocate(arena.bytes)) {}
+      weights(backend->allocate(arena.bytes)),
+      pool_(setting.options.threads) {}
 
 Tensor Rank::tensor_of(const Share& share) const {
   return {.data = weights.data() + share.arena_offset,
@@ -39,9 +40,14 @@ void Rank::beside_mirror(
       ours = downloaded.data();
     }
     std::byte* mirror = setting.mirror.data() + share.of->mirror_offset + share.first_byte;
-    for (std::size_t run = 0; run < share.runs && share.run_bytes != 0; ++run) {
-      visit({ours + run * share.run_bytes, share.run_bytes}, mirror + run * share.run_stride);
-    }
+    constexpr std::size_t kPart = 64 * kKiB;
+    const std::size_t parts = (share.run_bytes + kPart - 1) / kPart;
+    pool_.for_each(share.runs * parts, [&](std::size_t task, int /*thread*/) {
+      const std::size_t run = task / parts;
+      const std::size_t at = task % parts * kPart;
+      visit({ours + run * share.run_bytes + at, std::min(kPart, share.run_bytes - at)},
+            mirror + run * share.run_stride + at);
+    });
   }
 }
 

@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 
+#include "base/threads.h"
 #include "compute.h"
 #include "device/backend.h"
 #include "model.h"
@@ -34,7 +35,8 @@ class Rank {
 
   [[nodiscard]] Tensor tensor_of(const Share& share) const;
 
-  /// Calls visit(ours, mirror) for each run of bytes that this rank holds. Both are host memory.
+  /// Calls visit(ours, mirror), on several threads, for each run of bytes that this rank holds.
+  /// Both are host memory, and a run fits in the cache.
   void beside_mirror(
       const std::function<void(std::span<const std::byte>, std::byte*)>& visit) const;
 
@@ -44,6 +46,9 @@ class Rank {
   const std::unique_ptr<Backend> backend;
   const std::unique_ptr<Compute> compute;
   const Buffer weights;
+
+ private:
+  mutable ThreadPool pool_;
 };
 
 /// Each takes a request, whose "do" is its name, and returns the answer.

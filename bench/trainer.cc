@@ -1,3 +1,4 @@
+#include <atomic>
 #include <cstring>
 
 #include "dense.h"
@@ -64,21 +65,14 @@ class Trainer {
 
   // Returns the 16-bit words that have changed. Only bfloat16 tensors ever do.
   std::uint64_t refresh_mirror() {
-    std::uint64_t changed = 0;
+    std::atomic<std::uint64_t> changed = 0;
     rank_.beside_mirror([&](std::span<const std::byte> ours, std::byte* mirror) {
-      constexpr std::size_t kBlock = 32 * kKiB;  // copied while it is still in the cache
-      for (std::size_t first = 0; first < ours.size(); first += kBlock) {
-        const std::size_t bytes = std::min(kBlock, ours.size() - first);
-        std::uint16_t in_block = 0;
-        for (std::size_t i = 0; i < bytes / 2; ++i) {
-          in_block += load<std::uint16_t>(&ours[first + 2 * i]) !=
-                              load<std::uint16_t>(mirror + first + 2 * i)
-                          ? 1
-                          : 0;
-        }
-        changed += in_block;
-        std::memcpy(mirror + first, &ours[first], bytes);
+      std::uint16_t in_run = 0;
+      for (std::size_t i = 0; i < ours.size() / 2; ++i) {
+        in_run += load<std::uint16_t>(&ours[2 * i]) != load<std::uint16_t>(mirror + 2 * i) ? 1 : 0;
       }
+      changed += in_run;
+      std::memcpy(mirror, ours.data(), ours.size());
     });
     return changed;
   }

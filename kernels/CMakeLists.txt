@@ -1,4 +1,5 @@
-add_library(weightwire_cpu_kernels OBJECT cpu/checksum.cc cpu/diff.cc cpu/install.cc cpu/pack.cc cpu/strip.cc)
+add_library(weightwire_cpu_kernels OBJECT
+  cpu/checksum.cc cpu/diff.cc cpu/install.cc cpu/pack.cc cpu/record_writer.cc cpu/strip.cc)
 target_link_libraries(weightwire_cpu_kernels PUBLIC weightwire_flags hwy::hwy)
 # On x86: AVX-512, AVX2 and a portable fall-back.
 target_compile_definitions(weightwire_cpu_kernels PUBLIC "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4)")

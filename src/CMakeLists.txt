@@ -4,6 +4,7 @@ add_custom_command(
   COMMAND ${FLATC} --cpp --cpp-std c++17 --gen-object-api --scoped-enums -o ${generated}
           ${CMAKE_CURRENT_SOURCE_DIR}/protocol/messages.fbs
   DEPENDS protocol/messages.fbs)
+add_custom_target(weightwire_messages DEPENDS ${generated}/messages_generated.h)
 
 # Everything but the CUDA back end.
 add_library(weightwire_core OBJECT
@@ -14,6 +15,7 @@ add_library(weightwire_core OBJECT
   device/backend.cc device/cpu_backend.cc device/tables.cc
   net/address.cc net/channel.cc net/event_loop.cc net/socket.cc
   transport/tcp.cc transport/transport.cc
+  protocol/agreement.cc
   protocol/commits.cc protocol/coordinator.cc protocol/delta_log.cc protocol/feed.cc
   protocol/messages.cc protocol/sink.cc protocol/source.cc protocol/staging.cc
   peer/connection.cc peer/options.cc

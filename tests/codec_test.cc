@@ -26,7 +26,7 @@ class Maker {
  public:
   Maker(const Shards& shards, const std::vector<Route>& routes)
       : backend_(make_backend(shards.device(), 3)),
-        encoder_(shards, *backend_, 64 * kMiB),
+        encoder_(shards, *backend_, 24 * kMiB),
         log_(encoder_.make_log()),
         pieces_(encoder_.pieces(), requests_of(routes)) {}
 

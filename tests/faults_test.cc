@@ -91,8 +91,8 @@ TEST_P(Faults, AKilledTrainerLeavesTheEngineServingAndItsSuccessorIsFollowed) {
 TEST_P(Faults, ATrainerKilledInMidTransferLeavesTheOldVersionOrNone) {
   std::optional<Child> trainer(std::in_place, "trainer", Arguments{GetParam(), "127.0.0.1:0", "0"});
   const std::string address = trainer->read_line();
-  Engine serving(model_, address, Device::cpu(), {.device_budget = 300 * kKiB, .threads = 1});
-  Engine syncing(model_, address, Device::cpu(), {.device_budget = 300 * kKiB, .threads = 1});
+  Engine serving(model_, address, Device::cpu(), {.device_budget = 200 * kKiB, .threads = 1});
+  Engine syncing(model_, address, Device::cpu(), {.device_budget = 200 * kKiB, .threads = 1});
   trainer->ask("0");
   serving.sync();
   syncing.sync();
@@ -131,7 +131,7 @@ TEST_P(Faults, AStoppedTrainerIsNoticedAndFollowedOnceItWakes) {
 TEST_P(Faults, AStoppedOrKilledEngineHoldsUpNoOther) {
   Trainer trainer(model_, Device::cpu(),
                   {.transport = GetParam(),
-                   .device_budget = 1400 * kKiB,
+                   .device_budget = 1700 * kKiB,
                    .threads = 1,
                    .laggard_timeout = 100ms});
   Engine healthy(model_, trainer.publisher.address());

@@ -2,7 +2,6 @@
 #include <gtest/gtest.h>
 
 #include <atomic>
-#include <thread>
 
 #include "cuda/runtime.h"
 #include "support/errors.h"
@@ -16,7 +15,7 @@ class Gate {
  public:
   explicit Gate(cudaStream_t stream) : stream_(stream) {
     const auto wait = [](void* open) {
-      while (!*static_cast<std::atomic<bool>*>(open)) std::this_thread::sleep_for(1ms);
+      EXPECT_TRUE(eventually([open] { return static_cast<std::atomic<bool>*>(open)->load(); }));
     };
     EXPECT_EQ(cudaLaunchHostFunc(stream, wait, &open_), cudaSuccess);
   }
@@ -33,6 +32,8 @@ class Gate {
 class CudaStreams : public testing::Test {
  protected:
   void SetUp() override {
+    // Streams that share a hardware queue with a gated one would wait for it.
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
     WW_SKIP_WITHOUT(Device::cuda());
     stream_ = cuda::make_stream();
     model_.emplace_back("w", Shape{100, 300}, DType::kBFloat16, random_);

@@ -15,8 +15,8 @@ namespace {
 using Names = std::vector<std::string>;
 
 // Near the least that each side accepts.
-constexpr std::size_t kTinyLog = 1400 * kKiB;
-constexpr std::size_t kTinyStaging = 280 * kKiB;
+constexpr std::size_t kTinyLog = 2200 * kKiB;
+constexpr std::size_t kTinyStaging = 180 * kKiB;
 
 struct Path {
   std::string transport;
@@ -49,7 +49,7 @@ class Sync : public testing::TestWithParam<Path> {
 
   // A GPU's backend takes this much of a budget for itself.
   static std::size_t beside_scratch(std::size_t bytes, Device device) {
-    return bytes + (device == Device::cpu() ? 0 : backend_of(device)->scratch_bytes() * 16 / 15);
+    return bytes + (device == Device::cpu() ? 0 : backend_of(device)->own_bytes() * 16 / 15);
   }
 
   Trainer& start_trainer(std::optional<std::size_t> budget = {}) {
@@ -369,10 +369,8 @@ TEST_P(Sync, CloseLetsTheLastStepArrive) {
 TEST_P(Sync, TheReportSaysHowGpuDataTravels) {
   add("w", {8});
   const std::string note = start_both().second.subscriber.stats().transport_note;
-  const bool direct =
-      GetParam().from != Device::cpu() && note.find("with CUDA") != std::string::npos;
   EXPECT_EQ(note.find("through pinned host memory") != std::string::npos,
-            GetParam().to != Device::cpu() && !direct)
+            GetParam().to != Device::cpu())
       << note;
 }
 

@@ -4,8 +4,8 @@
 #include <optional>
 #include <utility>
 
-#include "cpu/copy_piece.h"
 #include "cpu/kernels.h"
+#include "cpu/record_writer.h"
 #include "cpu/strip.h"
 
 namespace weightwire::cpu {
@@ -31,7 +31,7 @@ Strip strip_of(const SourceTable& table, std::uint32_t piece) {
   const std::uint32_t col = (piece - slab.first_piece) % across;
   std::uint32_t count = 1;
   if (col >= first_whole && col < end_whole) {
-    const std::uint32_t most = std::min(kMaxStripPieces, kTileElements >> area.grid.col_shift);
+    const std::uint32_t most = std::min(kMaxStripPieces, kMaxStripWidth >> area.grid.col_shift);
     const std::uint32_t into = (col - first_whole) % most;
     count = std::min(most, end_whole - (col - into));
     piece -= into;
@@ -62,13 +62,13 @@ class DiffTask {
     Piece piece = strip.first;
     for (std::uint32_t i = 0; i < strip.pieces; ++i, piece.col += piece.cols) {
       const std::uint32_t number = strip.first_piece + i;
-      job_.manifest[number] = encode(*strip.slab, piece, state_.scratch.changed[i]);
+      job_.manifest[number] = encode(*strip.slab, piece, state_.scratch.changes[i]);
       if (nonfinite) find_nonfinite(*strip.slab, piece, number);
     }
   }
 
-  ManifestEntry encode(const SourceSlab& slab, const Piece& piece, const Bitmap& changed) {
-    const std::uint32_t count = count_changes(piece, changed);
+  ManifestEntry encode(const SourceSlab& slab, const Piece& piece, const Changes& changes) {
+    const std::uint32_t count = changes.count;
     if (count == 0) return {};
     state_.totals.changed_elements += count;
     const Record record = Record::best(count, piece, slab.element_bytes);
@@ -77,13 +77,7 @@ class DiffTask {
       ++state_.totals.overflowed_pieces;
       return ManifestEntry::overflow();
     }
-    std::byte* to = job_.log + *offset;
-    if (record.form == Form::kWhole) {
-      store(to + record.bytes() - 4, std::uint32_t{0});
-      copy_from_baseline(slab, piece, to);
-    } else {
-      encode_sparse(piece, changed, record, slab.at(slab.baseline, piece), to);
-    }
+    write_record(slab, piece, changes, record, job_.log + *offset);
     return {record, *offset};
   }
 
@@ -124,8 +118,8 @@ class DiffTask {
 
 std::size_t diff_scratch_bytes() { return sizeof(ThreadState); }
 
-void diff(const DiffJob& job, ThreadPool& pool, std::byte* scratch) {
-  const std::span states(reinterpret_cast<ThreadState*>(scratch), pool.size());
+void diff(const DiffJob& job, ThreadPool& pool) {
+  const std::span states(reinterpret_cast<ThreadState*>(job.scratch), pool.size());
   for (ThreadState& state : states) {
     state.totals = {};
     state.reserved_end = 0;

@@ -11,7 +11,7 @@ namespace weightwire::cpu {
 
 /// What diff() needs for each thread of the pool.
 std::size_t diff_scratch_bytes();
-void diff(const DiffJob& job, ThreadPool& pool, std::byte* scratch);
+void diff(const DiffJob& job, ThreadPool& pool);
 
 void pack(const PackJob& job);
 

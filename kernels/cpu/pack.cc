@@ -1,7 +1,7 @@
 #include <cstring>
 
-#include "cpu/copy_piece.h"
 #include "cpu/kernels.h"
+#include "cpu/record_writer.h"
 
 namespace weightwire::cpu {
 

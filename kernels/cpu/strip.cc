@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <span>
 
 #include "delta/cast.h"
 
@@ -55,6 +56,9 @@ struct Row {
   const std::byte* now_ahead;
   const std::byte* was_ahead;
   std::uint32_t elements;
+  /// Its groups go to one piece after another, 2^word_shift to each, from bitmap word first_word.
+  std::uint32_t first_word;
+  std::uint32_t word_shift;
 };
 
 template <class Caster>
@@ -68,15 +72,32 @@ HWY_INLINE bool update_element(const std::byte* now, std::byte* was, const NonFi
   return true;
 }
 
-// The row's bits go to consecutive bitmaps, 2^word_shift words to each, from `first_word` on.
+// Notes which elements of a whole group differed. Nearly always that is three at most, so three are
+// listed without a branch, and the spare ones are overwritten later.
 template <class Caster>
-bool compare_row(const Row row, const NonFiniteTest test, Bitmap* changed, std::uint32_t first_word,
-                 std::uint32_t word_shift) {
+HWY_INLINE void note_group(std::uint64_t word, std::uint32_t word_index, const std::byte* now,
+                           Changes& changes) {
+  const std::uint32_t count = __builtin_popcountll(word);
+  std::uint32_t nth = std::min(changes.count, Changes::kMaxListed);
+  changes.bits[word_index] = word;
+  changes.count += count;
+  const auto list_lowest = [&]() HWY_ATTR {
+    const std::uint32_t bit = __builtin_ctzll(word | std::uint64_t{1} << 63);
+    const auto stored = load<typename Caster::From>(now + bit * sizeof(typename Caster::From));
+    store(&changes.values[nth * sizeof(typename Caster::To)], Caster::apply(stored));
+    changes.positions[nth++] = word_index * kGroup + bit;
+    word &= word - 1;
+  };
+  for (int i = 0; i < 3; ++i) list_lowest();
+  if (HWY_LIKELY(word == 0)) return;
+  changes.listed &= count <= Changes::kMaxListedPerWord;
+  while (changes.listed && word != 0) list_lowest();
+}
+
+template <class Caster>
+bool compare_row(const Row row, const NonFiniteTest test, Changes* changes) {
   using From = typename Caster::From;
   using To = typename Caster::To;
-  const auto word_of = [&](std::uint32_t group) -> std::uint64_t& {
-    return changed[group >> word_shift][first_word + (group & ((1U << word_shift) - 1))];
-  };
   const Served<Caster> d;
   const std::size_t lanes = hn::Lanes(d);
   const auto mask = hn::Set(d, static_cast<To>(test.mask));
@@ -84,8 +105,10 @@ bool compare_row(const Row row, const NonFiniteTest test, Bitmap* changed, std::
   auto found = hn::FirstN(d, 0);
   HWY_ALIGN To unused[kGroup];
 
+  const std::uint32_t in_piece = (1U << row.word_shift) - 1;
   const std::uint32_t groups = row.elements / kGroup;
   for (std::size_t group = 0; group < groups; ++group) {
+    const std::byte* now = row.now + group * kGroup * sizeof(From);
     for (std::size_t at = 0; at < kGroup * sizeof(From); at += kLine) {
       __builtin_prefetch(row.now_ahead + group * kGroup * sizeof(From) + at);
     }
@@ -94,41 +117,42 @@ bool compare_row(const Row row, const NonFiniteTest test, Bitmap* changed, std::
     }
     std::uint64_t word = 0;
     for (std::size_t lane = 0; lane < kGroup; lane += lanes) {
-      const std::size_t element = group * kGroup + lane;
-      const auto now = load_served<Caster>(row.now + element * sizeof(From));
-      To* was = reinterpret_cast<To*>(row.was) + element;
+      const auto served = load_served<Caster>(now + lane * sizeof(From));
+      To* was = reinterpret_cast<To*>(row.was) + group * kGroup + lane;
       std::uint8_t differ[8] = {};
-      hn::StoreMaskBits(d, hn::Ne(now, hn::LoadU(d, was)), differ);
+      hn::StoreMaskBits(d, hn::Ne(served, hn::LoadU(d, was)), differ);
       std::uint64_t bits = 0;
       std::memcpy(&bits, differ, (lanes + 7) / 8);
       // No branch, which would be mispredicted, and no write to an unchanged line.
-      hn::StoreU(now, d, __builtin_expect_with_probability(bits != 0, 1, 0.5) ? was : unused);
+      hn::StoreU(served, d, __builtin_expect_with_probability(bits != 0, 1, 0.5) ? was : unused);
       word |= bits << lane;
-      found = hn::Or(found, hn::Eq(hn::And(now, mask), pattern));
+      found = hn::Or(found, hn::Eq(hn::And(served, mask), pattern));
     }
-    word_of(group) = word;
+    note_group<Caster>(word, row.first_word + (group & in_piece), now,
+                       changes[group >> row.word_shift]);
   }
 
+  // Only a strip of one piece has a part of a group left.
   bool nonfinite = !hn::AllFalse(d, found);
   for (std::uint32_t i = groups * kGroup; i < row.elements; ++i) {
-    const bool differs = update_element<Caster>(row.now + i * sizeof(From),
-                                                row.was + i * sizeof(To), test, nonfinite);
-    word_of(groups) |= std::uint64_t{differs} << (i % kGroup);
+    if (update_element<Caster>(row.now + i * sizeof(From), row.was + i * sizeof(To), test,
+                               nonfinite)) {
+      changes->note_unlisted(row.first_word * kGroup + i);
+    }
   }
   return nonfinite;
 }
 
 template <class Caster>
-bool compare_narrow_piece(const Strip& strip, Bitmap& changed) {
+bool compare_narrow_piece(const Strip& strip, Changes& changes) {
   const Piece& piece = strip.first;
   bool nonfinite = false;
   for (std::uint32_t row = 0; row < piece.rows; ++row) {
     for (std::uint32_t col = 0; col < piece.cols; ++col) {
-      const bool differs =
-          update_element<Caster>(strip.weights.at(row, col), strip.baseline.at(row, col),
-                                 strip.slab->nonfinite, nonfinite);
-      const std::uint32_t position = (row << piece.shift) + col;
-      changed[position / kGroup] |= std::uint64_t{differs} << (position % kGroup);
+      if (update_element<Caster>(strip.weights.at(row, col), strip.baseline.at(row, col),
+                                 strip.slab->nonfinite, nonfinite)) {
+        changes.note_unlisted((row << piece.shift) + col);
+      }
     }
   }
   return nonfinite;
@@ -139,19 +163,28 @@ bool compare_rows(const Strip& strip, const Strip& next, std::uint32_t rows, std
                   std::uint32_t word_shift, StripScratch& scratch) {
   using From = typename Caster::From;
   using To = typename Caster::To;
-  constexpr std::uint32_t kElementsAhead = 2048;
+  constexpr std::uint32_t kElementsAhead = 1024;
   const std::uint32_t rows_ahead = std::min(rows, (kElementsAhead + width - 1) / width);
+  const bool rows_adjoin = strip.weights.row_stride == strip.weights.col_stride * width;
   const NonFiniteTest& test = strip.slab->nonfinite;
   bool nonfinite = false;
   for (std::uint32_t r = 0; r < rows; ++r) {
     const Strip& later = r + rows_ahead < rows ? strip : next;
     const std::uint32_t later_row = (r + rows_ahead) % rows;
-    Row row{strip.weights.at(r, 0), strip.baseline.at(r, 0), later.weights.at(later_row, 0),
-            later.baseline.at(later_row, 0), width};
+    Row row{strip.weights.at(r, 0),
+            strip.baseline.at(r, 0),
+            later.weights.at(later_row, 0),
+            later.baseline.at(later_row, 0),
+            width,
+            r << word_shift,
+            word_shift};
+    if (rows_adjoin) {
+      row.now_ahead = row.now + kElementsAhead * sizeof(From);
+      row.was_ahead = row.was + kElementsAhead * sizeof(To);
+    }
     if constexpr (kHasVectorCast<Caster>) {
       if (strip.weights.col_stride == sizeof(From)) {
-        nonfinite |=
-            compare_row<Caster>(row, test, scratch.changed.data(), r << word_shift, word_shift);
+        nonfinite |= compare_row<Caster>(row, test, scratch.changes.data());
         continue;
       }
     }
@@ -159,8 +192,7 @@ bool compare_rows(const Strip& strip, const Strip& next, std::uint32_t rows, std
       store(&scratch.row[col * sizeof(To)], Caster::apply(load<From>(strip.weights.at(r, col))));
     }
     row.now = row.now_ahead = scratch.row.data();
-    nonfinite |=
-        compare_row<CopyBits<To>>(row, test, scratch.changed.data(), r << word_shift, word_shift);
+    nonfinite |= compare_row<CopyBits<To>>(row, test, scratch.changes.data());
   }
   return nonfinite;
 }
@@ -168,7 +200,6 @@ bool compare_rows(const Strip& strip, const Strip& next, std::uint32_t rows, std
 template <class Caster>
 bool compare(const Strip& strip, const Strip& next, StripScratch& scratch) {
   const Piece& piece = strip.first;
-  if (!piece.gapless() || piece.cols < kGroup) scratch.changed[0].fill(0);
   if (1U << piece.shift >= kGroup) {
     return compare_rows<Caster>(strip, next, piece.rows, strip.pieces * piece.cols, piece.shift - 6,
                                 scratch);
@@ -179,80 +210,25 @@ bool compare(const Strip& strip, const Strip& next, StripScratch& scratch) {
   if (piece.gapless() && is_one_run(strip.weights) && is_one_run(strip.baseline)) {
     return compare_rows<Caster>(strip, next, 1, piece.elements(), 6, scratch);
   }
-  return compare_narrow_piece<Caster>(strip, scratch.changed[0]);
-}
-
-std::uint32_t words_of(const Piece& piece) { return (piece.span() + kGroup - 1) / kGroup; }
-
-// Lists the set bits. Most words have at most three, so three are taken without a branch.
-HWY_INLINE void list_positions(const Piece& piece, const Bitmap& changed, std::uint16_t* list) {
-  constexpr std::uint64_t kNeverZero = std::uint64_t{1} << 63;
-  for (std::uint32_t i = 0; i < words_of(piece); ++i) {
-    std::uint64_t word = changed[i];
-    std::uint16_t* next = list + __builtin_popcountll(word);
-    for (int taken = 0; taken < 3; ++taken, word &= word - 1) {
-      *list++ = i * kGroup + __builtin_ctzll(word | kNeverZero);
-    }
-    for (; word != 0; word &= word - 1) *list++ = i * kGroup + __builtin_ctzll(word);
-    list = next;
-  }
-}
-
-template <class Bits>
-void encode(const Piece piece, const Bitmap& changed, const Record record, const View baseline,
-            std::byte* to) {
-  std::uint16_t positions[kTileElements + 3];
-  list_positions(piece, changed, positions);
-  store(to + record.bytes() - 4, std::uint32_t{0});
-  if (record.form == Form::kBitmap) {
-    store(to + record.index_at - 4, std::uint32_t{0});
-    std::memcpy(to + record.index_at, changed.data(), record.used_bytes - record.index_at);
-  }
-  for (std::uint32_t i = 0; i < record.count; ++i) {
-    const std::byte* row = baseline.data + piece.row_of(positions[i]) * baseline.row_stride;
-    store(to + i * sizeof(Bits), load<Bits>(row + piece.col_of(positions[i]) * sizeof(Bits)));
-  }
-  if (record.form == Form::kBitmap) return;
-
-  std::uint64_t high_bits[kTileElements / 64 + 1];
-  const std::uint32_t high_bytes = record.used_bytes - record.high_bits_at();
-  std::fill_n(high_bits, (high_bytes + 7) / 8, 0);
-  std::uint64_t word = 0;
-  std::uint32_t word_index = 0;
-  for (std::uint32_t i = 0; i < record.count; ++i) {
-    to[record.index_at + i] = static_cast<std::byte>(positions[i]);
-    const std::uint32_t bit = i + positions[i] / 256;
-    word = (bit / 64 == word_index ? word : 0) | std::uint64_t{1} << (bit % 64);
-    word_index = bit / 64;
-    high_bits[word_index] = word;
-  }
-  std::memcpy(to + record.high_bits_at(), high_bits, high_bytes);
+  return compare_narrow_piece<Caster>(strip, scratch.changes[0]);
 }
 
 }  // namespace
 
 bool compare_any(const Strip& strip, const Strip& next, StripScratch& scratch) {
+  const std::span changes(scratch.changes.data(), strip.pieces);
+  for (Changes& each : changes) {
+    each.count = 0;
+    each.listed = true;
+  }
+  // Whole groups overwrite their words, and the rest is set bit by bit.
+  if (!strip.first.gapless() || strip.first.cols < kGroup) changes.front().bits.fill(0);
   bool nonfinite = false;
   visit_cast<Direction::kPublishing>(strip.slab->cast, [&]<class Caster>(Caster) {
     nonfinite = compare<Caster>(strip, next, scratch);
   });
+  for (Changes& each : changes) each.listed &= each.count <= Changes::kMaxListed;
   return nonfinite;
-}
-
-std::uint32_t count_any(const Piece& piece, const Bitmap& changed) {
-  std::uint32_t count = 0;
-  for (std::uint32_t i = 0; i < words_of(piece); ++i) count += __builtin_popcountll(changed[i]);
-  return count;
-}
-
-void encode_any(const Piece& piece, const Bitmap& changed, const Record& record,
-                const View& baseline, std::byte* to) {
-  switch (baseline.col_stride) {
-    case 1: return encode<std::uint8_t>(piece, changed, record, baseline, to);
-    case 2: return encode<std::uint16_t>(piece, changed, record, baseline, to);
-    case 4: return encode<std::uint32_t>(piece, changed, record, baseline, to);
-    default: return encode<std::uint64_t>(piece, changed, record, baseline, to);
-  }
 }
 
 }  // namespace weightwire::cpu::HWY_NAMESPACE
@@ -262,20 +238,9 @@ HWY_AFTER_NAMESPACE();
 namespace weightwire::cpu {
 
 HWY_EXPORT(compare_any);
-HWY_EXPORT(count_any);
-HWY_EXPORT(encode_any);
 
 bool compare_strip(const Strip& strip, const Strip& next, StripScratch& scratch) {
   return HWY_DYNAMIC_DISPATCH(compare_any)(strip, next, scratch);
-}
-
-std::uint32_t count_changes(const Piece& piece, const Bitmap& changed) {
-  return HWY_DYNAMIC_DISPATCH(count_any)(piece, changed);
-}
-
-void encode_sparse(const Piece& piece, const Bitmap& changed, const Record& record,
-                   const View& baseline, std::byte* to) {
-  HWY_DYNAMIC_DISPATCH(encode_any)(piece, changed, record, baseline, to);
 }
 
 }  // namespace weightwire::cpu

@@ -1,5 +1,5 @@
-// A CPU reads long rows much faster than tiles, so the diff compares a strip of neighbouring
-// pieces row by row, and encodes them afterwards, from the cache.
+// A CPU reads long rows much faster than tiles, so the diff compares a strip of neighbouring pieces
+// row by row. It lists changes as it goes, while it is waiting for memory anyway.
 #pragma once
 
 #include <array>
@@ -10,9 +10,10 @@
 
 namespace weightwire::cpu {
 
-constexpr std::uint32_t kMaxStripPieces = 32;
+constexpr std::uint32_t kMaxStripPieces = 64;
+constexpr std::uint32_t kMaxStripWidth = kMaxStripPieces * 128;
 
-/// Pieces of one shape, side by side, at most kTileElements wide together.
+/// Pieces of one shape, side by side.
 struct Strip {
   const SourceSlab* slab = nullptr;
   std::uint32_t first_piece = 0;
@@ -22,24 +23,34 @@ struct Strip {
   View baseline;
 };
 
-/// One bit for each position of a piece.
-using Bitmap = std::array<std::uint64_t, kTileElements / 64>;
+/// What has changed in one piece.
+struct Changes {
+  /// Beyond this many, a bitmap is the smaller form.
+  static constexpr std::uint32_t kMaxListed = 512;
+  static constexpr std::uint32_t kMaxListedPerWord = 16;
 
-struct StripScratch {
-  std::array<Bitmap, kMaxStripPieces> changed;
-  /// A row of a strided view, gathered and cast.
-  std::array<std::byte, kMaxRecordBytes> row;
+  std::uint32_t count = 0;
+  /// Whether `positions` and `values` hold them all. `bits` always does.
+  bool listed = false;
+  std::array<std::uint64_t, kTileElements / 64> bits;
+  std::array<std::uint16_t, kMaxListed + kMaxListedPerWord> positions;
+  std::array<std::byte, (kMaxListed + kMaxListedPerWord) * sizeof(std::uint64_t)> values;
+
+  void note_unlisted(std::uint32_t position) {
+    bits[position / 64] |= std::uint64_t{1} << (position % 64);
+    ++count;
+    listed = false;
+  }
 };
 
-/// Fills `scratch.changed`, updates the baseline, and starts fetching `next`. Returns whether an
+struct StripScratch {
+  std::array<Changes, kMaxStripPieces> changes;
+  /// A row of a strided view, gathered and cast.
+  std::array<std::byte, kMaxStripWidth * sizeof(std::uint64_t)> row;
+};
+
+/// Fills `scratch.changes`, updates the baseline, and starts fetching `next`. Returns whether an
 /// element is non-finite.
 bool compare_strip(const Strip& strip, const Strip& next, StripScratch& scratch);
-
-/// Counts the bits that compare_strip() set for a piece.
-std::uint32_t count_changes(const Piece& piece, const Bitmap& changed);
-
-/// Writes a sparse record, with its padding, taking values from `baseline`.
-void encode_sparse(const Piece& piece, const Bitmap& changed, const Record& record,
-                   const View& baseline, std::byte* to);
 
 }  // namespace weightwire::cpu

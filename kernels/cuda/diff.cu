@@ -10,6 +10,7 @@ namespace {
 constexpr std::uint32_t kThreads = kBitmapWords;
 constexpr std::uint32_t kWarps = kThreads / kWarp;
 constexpr std::uint32_t kOctetsPerThread = kTileElements / 8 / kThreads;
+constexpr std::uint32_t kLoadsAtOnce = 4;
 constexpr std::uint64_t kNoRoom = ~std::uint64_t{0};
 
 // Eight neighbouring elements, in words, so that they stay packed in registers.
@@ -66,7 +67,7 @@ __device__ __forceinline__ bool holds_octets(const View& view) {
 }
 
 // Both compares fill `values` and `changed` and update the baseline. They return whether this
-// thread saw a non-finite value.
+// thread saw a non-finite value. Positions outside the piece count as zeros on both sides.
 template <class Caster>
 __device__ __forceinline__ bool compare_octets(const Views& views,
                                                Shared<typename Caster::To>& shared) {
@@ -118,21 +119,28 @@ __device__ __forceinline__ bool compare_elements(const Views& views,
   bool nonfinite = false;
   shared.changed[threadIdx.x] = 0;
   __syncthreads();
-  for (std::uint32_t first = 0; first < piece.span(); first += kThreads) {
-    const std::uint32_t position = first + threadIdx.x;
-    bool differs = false;
-    if (piece.holds(position)) {
-      const std::uint32_t row = piece.row_of(position);
-      const std::uint32_t col = piece.col_of(position);
-      const To now = Caster::apply(load<typename Caster::From>(views.weights.at(row, col)));
-      To* was = reinterpret_cast<To*>(views.baseline.at(row, col));
-      differs = now != *was;
-      if (differs) *was = now;
+  for (std::uint32_t first = threadIdx.x; first - threadIdx.x < piece.span();
+       first += kLoadsAtOnce * kThreads) {
+    const auto place = [&](const View& view, std::uint32_t position) {
+      return view.at(piece.row_of(position), piece.col_of(position));
+    };
+    typename Caster::From stored[kLoadsAtOnce] = {};
+    To was[kLoadsAtOnce] = {};
+#pragma unroll
+    for (std::uint32_t k = 0, position = first; k < kLoadsAtOnce; ++k, position += kThreads) {
+      if (!piece.holds(position)) continue;
+      stored[k] = load<typename Caster::From>(place(views.weights, position));
+      was[k] = *reinterpret_cast<const To*>(place(views.baseline, position));
+    }
+#pragma unroll
+    for (std::uint32_t k = 0, position = first; k < kLoadsAtOnce; ++k, position += kThreads) {
+      const To now = Caster::apply(stored[k]);
+      if (now != was[k]) *reinterpret_cast<To*>(place(views.baseline, position)) = now;
       shared.values[position] = now;
       nonfinite |= views.nonfinite.matches(now);
+      const std::uint32_t word = __ballot_sync(kAllLanes, now != was[k]);
+      if (position % kWarp == 0) shared.changed[position / kWarp] = word;
     }
-    const std::uint32_t word = __ballot_sync(kAllLanes, differs);
-    if (position % kWarp == 0) shared.changed[position / kWarp] = word;
   }
   return nonfinite;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cuda_runtime.h>
+#include <dlfcn.h>
 
 #include <memory>
 #include <new>
@@ -17,14 +18,28 @@ inline void check_call(cudaError_t status, const char* what) {
   throw DeviceError(std::string(what) + " failed: " + cudaGetErrorString(status));
 }
 
+/// Whether this thread has a context. Without one the runtime reports device 0, and "putting that
+/// back" would create a context there.
+inline bool thread_has_context() {
+  static const auto get_current = [] {
+    void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+    return reinterpret_cast<int (*)(void**)>(driver == nullptr ? nullptr
+                                                               : dlsym(driver, "cuCtxGetCurrent"));
+  }();
+  void* context = nullptr;
+  return get_current != nullptr && get_current(&context) == 0 && context != nullptr;
+}
+
 /// Makes a device current, and allows this thread's calls while another captures a graph. The
 /// thread may be the host's, so both are put back.
 class DeviceScope {
  public:
-  DeviceScope(int index, std::nothrow_t /*tag*/) : index_(index) {
+  DeviceScope(int index, std::nothrow_t /*tag*/) {
     cudaThreadExchangeStreamCaptureMode(&mode_);
     status_ = cudaGetDevice(&previous_);
-    if (status_ == cudaSuccess && previous_ != index_) status_ = cudaSetDevice(index_);
+    if (status_ != cudaSuccess || previous_ == index) return;
+    restore_ = thread_has_context();
+    status_ = cudaSetDevice(index);
   }
   explicit DeviceScope(int index) : DeviceScope(index, std::nothrow) {
     check_call(status_, "cudaSetDevice");
@@ -32,13 +47,13 @@ class DeviceScope {
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
   ~DeviceScope() {
-    if (status_ == cudaSuccess && previous_ != index_) cudaSetDevice(previous_);
+    if (restore_) cudaSetDevice(previous_);
     cudaThreadExchangeStreamCaptureMode(&mode_);
   }
 
  private:
-  int index_;
   int previous_ = 0;
+  bool restore_ = false;
   cudaError_t status_;
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };

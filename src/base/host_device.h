@@ -60,11 +60,11 @@ WW_HOST_DEVICE std::uint32_t ceil_log2(std::uint32_t value) {
 }
 
 /// Callers' tensors may sit at any address. A GPU faults on a misaligned access, and turns a plain
-/// memcpy into byte moves, so it tests first.
+/// memcpy into byte moves, so it tests first. Without `volatile`, nvcc merges the two ways.
 template <class T>
 WW_HOST_DEVICE T load(const std::byte* from) {
 #ifdef __CUDA_ARCH__
-  if (is_aligned(from, sizeof(T))) return *reinterpret_cast<const T*>(from);
+  if (is_aligned(from, sizeof(T))) return *reinterpret_cast<const volatile T*>(from);
 #endif
   T value;
   memcpy(&value, from, sizeof(T));
@@ -75,7 +75,7 @@ template <class T>
 WW_HOST_DEVICE void store(std::byte* to, T value) {
 #ifdef __CUDA_ARCH__
   if (is_aligned(to, sizeof(T))) {
-    *reinterpret_cast<T*>(to) = value;
+    *reinterpret_cast<volatile T*>(to) = value;
     return;
   }
 #endif

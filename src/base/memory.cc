@@ -8,6 +8,7 @@
 #include <cerrno>
 
 #include "base/failure.h"
+#include "base/threads.h"
 #include "base/units.h"
 
 namespace weightwire {
@@ -22,8 +23,17 @@ Buffer allocate_host(std::size_t bytes) {
   Buffer buffer(static_cast<std::byte*>(data), bytes,
                 [bytes](std::byte* at) { munmap(at, bytes); });
   madvise(data, bytes, MADV_HUGEPAGE);
-  for (std::size_t at = 0; at < bytes; at += 4 * kKiB) buffer.data()[at] = std::byte{0};
+  make_resident(buffer.bytes());
   return buffer;
+}
+
+void make_resident(std::span<std::byte> zeros) {
+  constexpr std::size_t kBytesPerTask = 32 * kMiB;
+  ThreadPool pool(zeros.size() > kBytesPerTask ? 0 : 1);
+  pool.for_each(zeros.size() / kBytesPerTask + 1, [&](std::size_t task, int /*thread*/) {
+    const std::size_t end = std::min(zeros.size(), (task + 1) * kBytesPerTask);
+    for (std::size_t at = task * kBytesPerTask; at < end; at += 4 * kKiB) zeros[at] = std::byte{0};
+  });
 }
 
 bool host_can_access(void* at, bool write) {

@@ -33,6 +33,9 @@ class Buffer {
 /// MemoryError.
 Buffer allocate_host(std::size_t bytes);
 
+/// Writes a zero to each page.
+void make_resident(std::span<std::byte> zeros);
+
 /// False if the CPU would fault on reading the byte at `at`, or on writing it if `write` is set.
 bool host_can_access(void* at, bool write);
 

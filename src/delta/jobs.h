@@ -74,6 +74,7 @@ struct DiffJob {
   LogWindow window;
   ManifestEntry* manifest = nullptr;
   DiffTotals* totals = nullptr;
+  std::byte* scratch = nullptr;
 };
 
 /// One record's way into a chunk.

@@ -20,8 +20,9 @@ class Backend {
   virtual ~Backend() = default;
 
   [[nodiscard]] virtual MemoryKind memory_kind() const = 0;
-  /// Device memory that the backend holds for itself.
-  [[nodiscard]] virtual std::size_t scratch_bytes() const = 0;
+  /// Device memory that the backend holds for itself, and that a DiffJob must bring.
+  [[nodiscard]] virtual std::size_t own_bytes() const = 0;
+  [[nodiscard]] virtual std::size_t diff_scratch_bytes() const = 0;
 
   /// Makes the device current on a thread that the library owns.
   virtual void adopt_thread() = 0;

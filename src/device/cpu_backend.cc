@@ -9,11 +9,13 @@ namespace {
 
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(int threads)
-      : pool_(threads), scratch_(allocate_host(cpu::diff_scratch_bytes() * pool_.size())) {}
+  explicit CpuBackend(int threads) : pool_(threads) {}
 
   [[nodiscard]] MemoryKind memory_kind() const override { return MemoryKind::kHost; }
-  [[nodiscard]] std::size_t scratch_bytes() const override { return scratch_.size(); }
+  [[nodiscard]] std::size_t own_bytes() const override { return 0; }
+  [[nodiscard]] std::size_t diff_scratch_bytes() const override {
+    return cpu::diff_scratch_bytes() * pool_.size();
+  }
   void adopt_thread() override {}
 
   Buffer allocate(std::size_t bytes) override { return allocate_host(bytes); }
@@ -24,9 +26,7 @@ class CpuBackend final : public Backend {
   bool can_access(void* at, bool write) override { return host_can_access(at, write); }
 
   void require_not_capturing(Stream /*stream*/) override {}
-  void diff(const DiffJob& job, Stream /*stream*/) override {
-    cpu::diff(job, pool_, scratch_.data());
-  }
+  void diff(const DiffJob& job, Stream /*stream*/) override { cpu::diff(job, pool_); }
   void install(std::span<const StagedChunk> chunks, Stream /*stream*/) override {
     cpu::install(chunks, pool_);
   }
@@ -42,7 +42,6 @@ class CpuBackend final : public Backend {
 
  private:
   ThreadPool pool_;
-  Buffer scratch_;
 };
 
 }  // namespace

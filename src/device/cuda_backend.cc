@@ -25,10 +25,14 @@ class CudaBackend final : public Backend {
   }
 
   [[nodiscard]] MemoryKind memory_kind() const override { return MemoryKind::kCuda; }
-  [[nodiscard]] std::size_t scratch_bytes() const override {
-    return moves_.size() + totals_.size();
+  [[nodiscard]] std::size_t own_bytes() const override { return moves_.size() + totals_.size(); }
+  [[nodiscard]] std::size_t diff_scratch_bytes() const override { return 0; }
+  void adopt_thread() override {
+    check_call(cudaSetDevice(index_), "cudaSetDevice");
+    // UCX makes CUDA calls on this thread, which must not spoil a graph that the host captures.
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    check_call(cudaThreadExchangeStreamCaptureMode(&mode), "cudaThreadExchangeStreamCaptureMode");
   }
-  void adopt_thread() override { check_call(cudaSetDevice(index_), "cudaSetDevice"); }
 
   Buffer allocate(std::size_t bytes) override {
     if (bytes == 0) return {};

@@ -17,6 +17,8 @@ struct Route {
   Rect window;
   DType served = DType::kBFloat16;
   std::vector<std::uint32_t> targets;
+
+  friend bool operator==(const Route&, const Route&) = default;
 };
 
 class Catalog {

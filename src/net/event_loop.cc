@@ -13,6 +13,16 @@
 
 namespace weightwire::net {
 
+namespace {
+
+void stop_after(asio::io_context& context, int rounds) {
+  asio::post(context, [&context, rounds] {
+    rounds == 0 ? context.stop() : stop_after(context, rounds - 1);
+  });
+}
+
+}  // namespace
+
 EventLoop::EventLoop(std::function<void(const Failure&)> on_failure)
     : impl_(std::make_unique<Impl>()) {
   impl_->thread = start_thread("ww-loop", [this, on_failure = std::move(on_failure)] {
@@ -38,8 +48,11 @@ void EventLoop::call(const Callback& callback) {
 }
 
 void EventLoop::stop() {
-  impl_->context.stop();
-  if (impl_->thread.joinable()) impl_->thread.join();
+  if (!impl_->thread.joinable()) return;
+  // A few more rounds, in which messages that are queued behind one another get written.
+  constexpr int kLastRounds = 8;
+  stop_after(impl_->context, kLastRounds);
+  impl_->thread.join();
 }
 
 struct Timer::Impl {

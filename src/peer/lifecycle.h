@@ -1,6 +1,9 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
+#include <mutex>
+#include <shared_mutex>
 #include <string>
 
 #include "base/failure.h"
@@ -19,6 +22,10 @@ class Lifecycle {
     check_common_options(options_);
   }
 
+  Lifecycle(const Lifecycle&) = delete;
+  Lifecycle& operator=(const Lifecycle&) = delete;
+  ~Lifecycle() { close(); }
+
   [[nodiscard]] const net::Address& address() const { return address_; }
 
   void add(Shard shard) {
@@ -31,15 +38,26 @@ class Lifecycle {
     runtime_ = std::make_unique<Runtime>(address_, options_, shards_);
   }
 
+  /// Keeps another thread's close() from destroying the runtime.
+  struct Hold {
+    std::shared_lock<std::shared_mutex> lock;
+    Runtime* runtime;
+
+    Runtime* operator->() const { return runtime; }
+  };
+
   /// `call` names the caller's function, for the error if there is no runtime.
-  [[nodiscard]] Runtime& started(const char* call) const {
-    if (!runtime_)
-      fail<UsageError>("{} was called {}", call, closed_ ? "after close()" : "before start()");
-    return *runtime_;
+  [[nodiscard]] Hold started(const char* call) const {
+    std::shared_lock lock(mutex_);
+    if (closed_) fail<UsageError>("{} was called after close()", call);
+    if (!runtime_) fail<UsageError>("{} was called before start()", call);
+    return {std::move(lock), runtime_.get()};
   }
 
   void close() noexcept {
     closed_ = true;
+    if (runtime_) runtime_->end_waits();
+    const std::lock_guard lock(mutex_);
     runtime_.reset();
   }
 
@@ -53,7 +71,8 @@ class Lifecycle {
   Options options_;
   Shards shards_;
   std::unique_ptr<Runtime> runtime_;
-  bool closed_ = false;
+  mutable std::shared_mutex mutex_;
+  std::atomic<bool> closed_ = false;
 };
 
 }  // namespace weightwire

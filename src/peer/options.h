@@ -37,6 +37,8 @@ void check_common_options(const Options& options) {
 
 /// From the kernel's generator, so that it differs between forks and restarts. Never zero.
 std::uint64_t random_id();
+/// Tells this process from all others, on any host.
+std::uint64_t process_id();
 
 /// How large chunks are: small enough to stay in a CPU's cache, and large enough to keep a GPU
 /// busy. `room` is the most that the caller's memory allows.

@@ -27,7 +27,11 @@ void Coordinator::receive(PeerId peer, const Message& message) {
              [&](const wire::PublishedT& report) { on_published(trainer->second, report); });
   } else if (const auto engine = engines_.find(peer); engine != engines_.end()) {
     dispatch(
-        message, [&](const wire::StandingT& standing) { on_standing(engine->second, standing); },
+        message,
+        [&](const wire::StandingT& standing) {
+          engine->second.standing = standing;
+          report(engine->second.replica);
+        },
         [&](const wire::QueryT& query) {
           engine->second.query = {query.id, begun_};
           answer_if_decided(peer, engine->second);
@@ -145,44 +149,41 @@ void Coordinator::answer_if_decided(PeerId peer, Engine& engine) {
   engine.query.reset();
 }
 
-void Coordinator::on_standing(Engine& engine, const wire::StandingT& standing) {
-  if (standing.staged != kNoStep) engine.installable.insert(standing.staged);
-  if (standing.live != kNoStep) engine.installable.insert(standing.live);
-  engine.installable.erase(engine.installable.begin(),
-                           engine.installable.lower_bound(standing.live));
-  engine.live = standing.live;
-  engine.error = standing.error;
-  report(engine.replica);
+Agreement Coordinator::agreement_of(const Replica& replica) const {
+  if (replica.ranks.size() != replica.world_size) return {};
+  std::vector<const wire::StandingT*> standings;
+  standings.reserve(replica.ranks.size());
+  for (const auto& [rank, peer] : replica.ranks) standings.push_back(&engines_.at(peer).standing);
+  return Agreement::of(standings);
 }
 
 wire::ProgressT Coordinator::progress_of(const std::string& name) const {
   const Replica& replica = replicas_.at(name);
-  wire::ProgressT progress{.replica = name};
+  const Agreement agreement = agreement_of(replica);
+  wire::ProgressT progress{.replica = name,
+                           .staged = std::max(agreement.installable, agreement.live),
+                           .live = agreement.live};
   if (replica.ranks.size() != replica.world_size) {
     progress.error = fmt::format("only {} of its {} ranks are connected", replica.ranks.size(),
                                  replica.world_size);
-    return progress;
+  } else if (agreement.needs_sync) {
+    progress.error =
+        "its next version does not fit in staging; call sync() there, or raise its budgets";
   }
-  const Engine& first = engines_.at(replica.ranks.begin()->second);
-  std::set<std::int64_t> common = first.installable;
-  progress.live = first.live;
-  for (const auto& [rank, peer] : replica.ranks) {
-    const Engine& engine = engines_.at(peer);
-    std::erase_if(common, [&](std::int64_t step) { return !engine.installable.contains(step); });
-    progress.live = std::min(progress.live, engine.live);
-    if (progress.error.empty()) progress.error = engine.error;
-  }
-  progress.staged = std::max(progress.live, common.empty() ? kNoStep : *common.rbegin());
   return progress;
 }
 
 void Coordinator::report(const std::string& name) {
-  const wire::ProgressT progress = progress_of(name);
-  send_to_trainers(progress);
+  // The ranks hear first, so that ready() is seldom behind a ticket.
   Replica& replica = replicas_.at(name);
-  const std::int64_t ready = progress.staged > progress.live ? progress.staged : kNoStep;
-  if (replica.world_size == 1 || std::exchange(replica.ready, ready) == ready) return;
-  for (const auto& [rank, peer] : replica.ranks) send_(peer, wire::ReadyT{.step = ready});
+  const Agreement agreement = agreement_of(replica);
+  const wire::ReadyT ready{.step = agreement.ready(), .needs_sync = agreement.needs_sync};
+  if (replica.world_size > 1 &&
+      (ready.step != replica.ready.step || ready.needs_sync != replica.ready.needs_sync)) {
+    replica.ready = ready;
+    for (const auto& [rank, peer] : replica.ranks) send_(peer, ready);
+  }
+  send_to_trainers(progress_of(name));
 }
 
 void Coordinator::on_gone(PeerId peer, const std::string& reason) {

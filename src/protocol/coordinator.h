@@ -6,11 +6,12 @@
 #include <functional>
 #include <map>
 #include <optional>
-#include <set>
+
 #include <string>
 #include <vector>
 
 #include "layout/catalog.h"
+#include "protocol/agreement.h"
 #include "protocol/commits.h"
 #include "protocol/messages.h"
 
@@ -37,10 +38,7 @@ class Coordinator {
     std::uint32_t rank = 0;
     std::uint64_t incarnation = 0;
     Layout layout;
-    /// The steps that it can install, with the live one.
-    std::set<std::int64_t> installable = {};
-    std::int64_t live = kNoStep;
-    std::string error = {};
+    wire::StandingT standing = {};
     /// The open query, and the step that must be decided before it is answered.
     std::optional<std::pair<std::uint64_t, std::int64_t>> query = {};
   };
@@ -48,7 +46,7 @@ class Coordinator {
     std::uint32_t world_size = 0;
     std::size_t turn = 0;
     std::map<std::uint32_t, PeerId> ranks = {};
-    std::int64_t ready = kNoStep;
+    wire::ReadyT ready = {};
   };
 
   void join(PeerId peer, const wire::JoinTrainerT& join);
@@ -56,8 +54,9 @@ class Coordinator {
   void build_catalog();
   void send_plan(PeerId peer, const Engine& engine);
   void on_published(std::uint32_t rank, const wire::PublishedT& published);
-  void on_standing(Engine& engine, const wire::StandingT& standing);
+
   void answer_if_decided(PeerId peer, Engine& engine);
+  [[nodiscard]] Agreement agreement_of(const Replica& replica) const;
   [[nodiscard]] wire::ProgressT progress_of(const std::string& name) const;
   void report(const std::string& name);
   void remove_engine(PeerId peer, const std::string& reason);

@@ -5,8 +5,16 @@
 namespace weightwire {
 
 DeltaLog::DeltaLog(std::uint64_t ring_bytes, std::span<ManifestEntry> manifests,
-                   std::size_t max_deltas)
-    : ring_bytes_(ring_bytes), manifests_(manifests), max_deltas_(max_deltas) {}
+                   std::size_t max_deltas, bool readable_in_pass)
+    : ring_bytes_(ring_bytes),
+      manifests_(manifests),
+      max_deltas_(max_deltas),
+      readable_in_pass_(readable_in_pass) {}
+
+std::optional<std::int64_t> DeltaLog::baseline_step() const {
+  if (!pass_running()) return head_;
+  return readable_in_pass_ ? std::optional(pass_step_) : std::nullopt;
+}
 
 const Delta* DeltaLog::first_after(std::int64_t step) const {
   const auto found = std::partition_point(deltas_.begin(), deltas_.end(),
@@ -31,12 +39,16 @@ bool DeltaLog::urges_on_from(std::int64_t step) const {
 }
 
 std::size_t DeltaLog::deltas_in_the_way() const {
-  // The next delta's size is unknown until it is made. Expect it to be like the last.
-  const std::uint64_t wanted = std::min(last_bytes_ + last_bytes_ / 4, ring_bytes_ / 2);
-  std::uint64_t used = ring_used_;
+  // The next delta's size is unknown until it is made. Expect it to be like the last, and allow for
+  // a surprise: an overflow costs every feed, while old deltas serve only those that lag. The
+  // newest one, which any feed may still be sending, goes only if it must.
+  const std::uint64_t expected = std::min(last_demand_ + last_demand_ / 4, ring_bytes_);
+  std::uint64_t room = ring_bytes_ - ring_used_;
   std::size_t count = 0;
-  while (deltas_.size() - count >= max_deltas_ || ring_bytes_ - used < wanted) {
-    used -= deltas_[count++].bytes;
+  for (; count < deltas_.size(); room += deltas_[count++].bytes) {
+    const std::size_t left = deltas_.size() - count;
+    const auto [least, ample] = std::minmax({expected, ring_bytes_ / 2});
+    if (left < max_deltas_ && room >= (left == 1 ? least : ample)) break;
   }
   return count;
 }
@@ -64,10 +76,11 @@ PassSpace DeltaLog::begin_pass(std::int64_t step) {
 }
 
 void DeltaLog::end_pass(const DiffTotals& totals) {
-  last_bytes_ = std::min<std::uint64_t>(totals.cursor, pass_space_.window.bytes);
-  ring_used_ += last_bytes_;
+  last_demand_ = totals.cursor;
+  const std::uint64_t bytes = std::min(last_demand_, pass_space_.window.bytes);
+  ring_used_ += bytes;
   head_ = std::exchange(pass_step_, kNoStep);
-  deltas_.push_back({head_, pass_space_.manifest, last_bytes_, totals.overflowed_pieces != 0});
+  deltas_.push_back({head_, pass_space_.manifest, bytes, totals.overflowed_pieces != 0});
 }
 
 void DeltaLog::decide(std::int64_t step, bool committed) {

@@ -30,14 +30,18 @@ struct PassSpace {
 /// and their manifests on the host. Refused steps stay in it, since they moved the baseline.
 class DeltaLog {
  public:
-  /// `manifests` has room for `max_deltas` of them.
-  DeltaLog(std::uint64_t ring_bytes, std::span<ManifestEntry> manifests, std::size_t max_deltas);
+  /// `manifests` has room for `max_deltas` of them. A GPU's pass may sit in its stream for long, so
+  /// there the baseline is `readable_in_pass`.
+  DeltaLog(std::uint64_t ring_bytes, std::span<ManifestEntry> manifests, std::size_t max_deltas,
+           bool readable_in_pass);
 
   /// Oldest first.
   [[nodiscard]] const std::deque<Delta>& deltas() const { return deltas_; }
   /// The step that the baseline holds, unless a pass is running.
   [[nodiscard]] std::int64_t head() const { return head_; }
   [[nodiscard]] bool pass_running() const { return pass_step_ != kNoStep; }
+  /// The newest step that a read of the baseline may see now. Empty if it must not be read.
+  [[nodiscard]] std::optional<std::int64_t> baseline_step() const;
   /// Null if there is none.
   [[nodiscard]] const Delta* first_after(std::int64_t step) const;
   /// Whether the deltas here lead from `step` to the head.
@@ -61,12 +65,14 @@ class DeltaLog {
   std::uint64_t ring_bytes_;
   std::span<ManifestEntry> manifests_;
   std::size_t max_deltas_;
+  bool readable_in_pass_;
 
   std::deque<Delta> deltas_;
   std::uint64_t ring_start_ = 0;
   std::uint64_t ring_used_ = 0;
   std::size_t first_manifest_ = 0;
-  std::uint64_t last_bytes_ = 0;
+  /// What the last pass asked for, which may be more than it got.
+  std::uint64_t last_demand_ = 0;
   /// The step that the oldest delta here applies to.
   std::int64_t base_ = kNoStep;
   std::int64_t head_ = kNoStep;

@@ -1,6 +1,7 @@
 #include "protocol/feed.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace weightwire {
 
@@ -100,12 +101,17 @@ void Feed::hand_back_unused() {
   });
 }
 
-std::optional<Shipment> Feed::take_shipment() {
+std::optional<Shipment> Feed::take_shipment(std::size_t most_at_once) {
+  const auto is_taken = [](const Parcel& parcel) { return parcel.taken; };
+  if (std::cmp_greater_equal(std::count_if(parcels_.begin(), parcels_.end(), is_taken),
+                             most_at_once))
+    return std::nullopt;
   for (Parcel& parcel : parcels_) {
     if (parcel.taken || !parcel.grant || !parcel.plan) continue;
     if (parcel.plan->origin() == ChunkPlan::Origin::kBaseline) {
-      if (log_.pass_running()) continue;
-      baseline_read_at_ = log_.head();
+      const std::optional<std::int64_t> step = log_.baseline_step();
+      if (!step) continue;
+      baseline_read_at_ = *step;
     }
     parcel.taken = true;
     return Shipment{parcel.sequence, parcel.plan, *parcel.grant};

@@ -34,7 +34,7 @@ class Feed {
   /// Throws ConnectionError if nothing was asked for under that number.
   void on_grant(const wire::GrantT& grant);
   /// The next chunk to pack, write and flush, if one may go now.
-  std::optional<Shipment> take_shipment();
+  std::optional<Shipment> take_shipment(std::size_t most_at_once);
   void on_shipped(std::uint64_t sequence, std::uint64_t checksum);
 
   [[nodiscard]] bool needs(const Delta& delta) const;

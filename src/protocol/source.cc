@@ -6,7 +6,7 @@
 namespace weightwire {
 
 Source::Source(Host& host, DeltaLog log, std::uint32_t slots)
-    : host_(host), log_(std::move(log)), free_slots_(slots) {
+    : host_(host), log_(std::move(log)), slots_(slots), free_slots_(slots) {
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
 }
 
@@ -96,11 +96,13 @@ void Source::advance_all() {
 }
 
 void Source::ship_what_fits() {
-  // Feeds take turns, until a whole round has had nothing to ship.
+  // Feeds take turns, until a whole round has had nothing to ship. Each keeps to its share of the
+  // slots, as one that stops in mid-write holds them until it is dropped.
   auto feed = feeds_.upper_bound(last_served_);
   for (std::size_t idle = 0; idle < feeds_.size() && !free_slots_.empty(); ++feed) {
     if (feed == feeds_.end()) feed = feeds_.begin();
-    const std::optional<Shipment> shipment = feed->second.take_shipment();
+    const std::optional<Shipment> shipment =
+        feed->second.take_shipment(std::max<std::size_t>(1, slots_ / feeds_.size()));
     idle = shipment ? 0 : idle + 1;
     if (!shipment) continue;
     last_served_ = feed->first;

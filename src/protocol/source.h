@@ -56,6 +56,7 @@ class Source {
   DeltaLog log_;
   std::map<LinkId, Feed> feeds_;
   std::set<LinkId> readers_;
+  std::size_t slots_;
   std::vector<std::uint32_t> free_slots_;
   LinkId last_served_ = 0;
 };

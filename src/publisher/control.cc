@@ -23,6 +23,10 @@ void ControlServer::accept(net::Socket& socket) {
       });
 }
 
+void ControlServer::refuse_all(const Failure& failure) {
+  for (auto& [peer, connection] : peers_) connection.refuse(failure);
+}
+
 ControlClient::ControlClient(net::EventLoop& loop, net::Address address, PublisherOptions options,
                              Deliver deliver)
     : loop_(loop),
@@ -62,6 +66,12 @@ void ControlClient::on_connected(net::Socket socket) {
 void ControlClient::send(const Message& message) {
   if (connection_) return connection_->send(message);
   held_.push_back(message);
+}
+
+void ControlClient::refuse_all(const Failure& failure) {
+  retry_.cancel();
+  dialer_.reset();
+  if (connection_) connection_->refuse(failure);
 }
 
 void ControlClient::accept(net::Socket& /*socket*/) {

@@ -23,6 +23,8 @@ class Control {
   virtual void on_begun(std::int64_t /*step*/) {}
   /// Takes a peer that wants the coordinator, or throws.
   virtual void accept(net::Socket& socket) = 0;
+  /// This rank has failed. Nothing is sent after this.
+  virtual void refuse_all(const Failure& failure) = 0;
 };
 
 /// Rank 0, which runs the coordinator.
@@ -33,6 +35,7 @@ class ControlServer final : public Control {
   void send(const Message& message) override { coordinator_.receive(kLocalPeer, message); }
   void on_begun(std::int64_t step) override { coordinator_.on_begun(step); }
   void accept(net::Socket& socket) override;
+  void refuse_all(const Failure& failure) override;
 
  private:
   static constexpr PeerId kLocalPeer = 0;
@@ -52,6 +55,7 @@ class ControlClient final : public Control {
 
   void send(const Message& message) override;
   void accept(net::Socket& socket) override;
+  void refuse_all(const Failure& failure) override;
 
  private:
   void dial();

@@ -13,6 +13,7 @@ Encoder::Encoder(const Shards& shards, Backend& backend, std::optional<std::size
       pieces_(shards),
       sizes_(divide(budget.value_or(default_budget(shards.bytes())))),
       baseline_(backend.allocate(pieces_.baseline_bytes())),
+      scratch_(backend.allocate(backend.diff_scratch_bytes())),
       totals_(backend.allocate(sizeof(DiffTotals))),
       manifest_(backend.allocate(sizes_.manifest)),
       ring_(backend.allocate(sizes_.ring + kMaxRecordBytes)),
@@ -29,8 +30,9 @@ Encoder::Sizes Encoder::divide(std::size_t budget) const {
   constexpr std::size_t kMaxDeltas = 1024;
   Sizes sizes;
   sizes.manifest = pieces_.pieces() * sizeof(ManifestEntry);
-  const std::size_t fixed = backend_.scratch_bytes() + SourceTableMemory::bytes_for(pieces_) +
-                            sizeof(DiffTotals) + sizes.manifest + kMaxRecordBytes;
+  const std::size_t fixed = backend_.own_bytes() + backend_.diff_scratch_bytes() +
+                            SourceTableMemory::bytes_for(pieces_) + sizeof(DiffTotals) +
+                            sizes.manifest + kMaxRecordBytes;
   // A sixteenth stays free for the allocator's rounding, and for the books that the host keeps.
   const std::size_t usable = budget - budget / 16;
   const std::size_t least =
@@ -55,7 +57,8 @@ Encoder::Sizes Encoder::divide(std::size_t budget) const {
 DeltaLog Encoder::make_log() const {
   return {sizes_.ring,
           {host_manifests_.as<ManifestEntry>(), pieces_.pieces() * sizes_.max_deltas},
-          sizes_.max_deltas};
+          sizes_.max_deltas,
+          /*readable_in_pass=*/on_gpu()};
 }
 
 PublisherStats Encoder::memory_stats() const {
@@ -66,7 +69,7 @@ PublisherStats Encoder::memory_stats() const {
 
 void Encoder::diff(const LogWindow& window, Stream stream) {
   backend_.diff({table_->table(), ring_.data(), window, manifest_.as<ManifestEntry>(),
-                 totals_.as<DiffTotals>()},
+                 totals_.as<DiffTotals>(), scratch_.data()},
                 stream);
 }
 

@@ -57,6 +57,7 @@ class Encoder {
   Sizes sizes_;
   Buffer baseline_;
   std::optional<SourceTableMemory> table_;
+  Buffer scratch_;
   Buffer totals_;
   Buffer manifest_;
   Buffer ring_;

@@ -25,7 +25,7 @@ FeedServer::FeedServer(net::EventLoop& loop, Worker& packer, Encoder& encoder,
 }
 
 wire::SourceT FeedServer::describe(const net::Address& address) const {
-  wire::SourceT source{.address = address.text()};
+  wire::SourceT source{.address = address.text(), .process = process_id()};
   for (const Outlet& outlet : outlets_) {
     source.transports.emplace_back(outlet.transport->name());
     if (outlet.gpu_slots) source.gpu_transports.emplace_back(outlet.transport->name());
@@ -95,6 +95,7 @@ void FeedServer::attach(LinkId id, net::Socket& socket) {
         // Only a transport that never worked is a reason to try another.
         drop(id, {link.start_feed ? ErrorKind::kTransport : ErrorKind::kConnection, reason});
       });
+  watch(id, link);
 }
 
 void FeedServer::send(LinkId id, const Message& message) {
@@ -142,10 +143,18 @@ void FeedServer::write(LinkId id, std::uint32_t slot, const Shipment& shipment,
 }
 
 void FeedServer::watch(LinkId id, Link& link) {
-  link.deadline.start(peer_timeout_, [this, id] {
-    drop(id, {ErrorKind::kConnection,
-              fmt::format("its transport made no progress for {:g} s", peer_timeout_.count())});
+  // A transport that cannot connect must fail soon enough for the engine to try another.
+  constexpr Seconds kLongestSetUp(5);
+  const bool connecting = link.start_feed && link.sender;
+  const Seconds patience = connecting ? std::min(peer_timeout_, kLongestSetUp) : peer_timeout_;
+  link.deadline.start(patience, [this, id, connecting, patience] {
+    drop(id, {connecting ? ErrorKind::kTransport : ErrorKind::kConnection,
+              fmt::format("its transport made no progress for {:g} s", patience.count())});
   });
+}
+
+void FeedServer::refuse_all(const Failure& failure) {
+  while (!links_.empty()) drop(links_.begin()->first, failure);
 }
 
 void FeedServer::drop(LinkId id, const Failure& failure) {

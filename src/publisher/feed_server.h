@@ -32,6 +32,7 @@ class FeedServer final : private Source::Host {
   void set_epoch(std::uint64_t epoch) { epoch_ = epoch; }
   /// Takes a Feed or Data connection, or throws.
   void accept(const wire::HelloT& hello, net::Socket& socket);
+  void refuse_all(const Failure& failure);
 
  private:
   /// A transport, with the send slots registered.

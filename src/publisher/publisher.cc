@@ -50,22 +50,22 @@ void Publisher::add(std::string name, const Tensor& tensor, const PublishAs& as)
 
 void Publisher::start() { impl().start(); }
 
-std::string Publisher::address() const { return impl().started("address()").address().text(); }
+std::string Publisher::address() const { return impl().started("address()")->address().text(); }
 
 Ticket Publisher::publish(std::int64_t step, Stream stream) {
-  PublisherRuntime& runtime = impl().started("publish()");
+  const auto runtime = impl().started("publish()");
   if (step < 0) fail<UsageError>("step {} is negative; steps start at 0 or above", step);
   if (step <= impl_->last_step) {
     fail<UsageError>("step {} does not come after step {}; to go back, start a new publisher", step,
                      impl_->last_step);
   }
-  Ticket ticket(
-      std::make_shared<Ticket::Impl>(Ticket::Impl{runtime.board(), runtime.publish(step, stream)}));
+  Ticket ticket(std::make_shared<Ticket::Impl>(
+      Ticket::Impl{runtime->board(), runtime->publish(step, stream)}));
   impl_->last_step = step;
   return ticket;
 }
 
-PublisherStats Publisher::stats() const { return impl().started("stats()").stats(); }
+PublisherStats Publisher::stats() const { return impl().started("stats()")->stats(); }
 
 void Publisher::close() noexcept {
   if (impl_) impl_->close();

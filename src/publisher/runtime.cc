@@ -24,9 +24,12 @@ PublisherRuntime::PublisherRuntime(const net::Address& address, PublisherOptions
   }
 }
 
-PublisherRuntime::~PublisherRuntime() {
+void PublisherRuntime::end_waits() {
   board_->wait_until_delivered(options_.laggard_timeout);
   board_->stop({ErrorKind::kUsage, "the publisher is closed"});
+}
+
+PublisherRuntime::~PublisherRuntime() {
   stop_threads();
   finish_passes(*backend_);
 }
@@ -173,6 +176,12 @@ void PublisherRuntime::on_failure(const Failure& failure) {
   failure_ = failure;
   board_->stop(failure);
   if (turn_) deny_turn(failure);
+  // Later, as the coordinator may be the caller.
+  loop_.post([this] {
+    if (!control_) return;
+    control_->refuse_all(*failure_);
+    feeds_->refuse_all({ErrorKind::kConnection, failure_->message});
+  });
 }
 
 }  // namespace weightwire

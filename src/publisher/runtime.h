@@ -21,6 +21,9 @@ class PublisherRuntime {
   PublisherRuntime& operator=(const PublisherRuntime&) = delete;
   ~PublisherRuntime();
 
+  /// The first half of close().
+  void end_waits();
+
   [[nodiscard]] const net::Address& address() const { return address_; }
   [[nodiscard]] std::shared_ptr<const Board> board() const { return board_; }
   [[nodiscard]] PublisherStats stats() const;

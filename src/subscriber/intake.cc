@@ -25,19 +25,32 @@ void BatchMaker::seal(Batch& batch) {
   if (batch.version) batch.history = std::make_shared<const Update::History>(history_);
 }
 
+std::shared_ptr<const SinkTableMemory> Intake::table_for(const std::vector<Route>& routes) {
+  if (last_table && routes == last_routes) return last_table;
+  last_table.reset();
+  const auto table = std::make_shared<const SinkTableMemory>(shards, routes, backend);
+  if (table->bytes() > staging.table_allowance()) {
+    fail<MemoryError>(
+        "the tables for this trainer's layout take {}; give a device_budget of at least {}",
+        format_size(table->bytes()), format_size(16 * table->bytes()));
+  }
+  ledger.set_table_bytes(table->bytes());
+  last_routes = routes;
+  return last_table = table;
+}
+
 void Intake::release(const Batches& spent) const {
   for (const Batch& batch : spent) {
     for (const Slot& slot : batch.slots) staging.slots().release(slot);
   }
 }
 
-void Intake::drain(std::unique_ptr<Receiver> receiver, std::vector<Slot> slots,
-                   net::Callback released) {
+void Intake::drain(std::unique_ptr<Receiver> receiver, std::vector<Slot> slots) {
   const auto entry = draining.insert(draining.end(), std::move(receiver));
-  (*entry)->close([this, entry, slots = std::move(slots), released = std::move(released)] {
+  (*entry)->close([this, entry, slots = std::move(slots)] {
     for (const Slot& slot : slots) staging.slots().release(slot);
     draining.erase(entry);
-    released();
+    on_released();
   });
 }
 

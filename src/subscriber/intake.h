@@ -42,6 +42,8 @@ struct Intake {
   Ledger& ledger;
   std::atomic<std::uint64_t>& bytes_received;
   std::uint64_t incarnation;
+  /// Tells the current session of slots that an earlier one has let go.
+  net::Callback on_released;
 
   BatchMaker batches{shards.layout()};
   /// The step whose install last ended on the device.
@@ -51,9 +53,14 @@ struct Intake {
   /// Closed receivers whose senders might still write.
   std::list<std::unique_ptr<Receiver>> draining = {};
 
+  std::vector<Route> last_routes = {};
+  std::shared_ptr<const SinkTableMemory> last_table = {};
+
+  /// The same table again for the same routes: on a GPU, freeing one would wait for the engine.
+  std::shared_ptr<const SinkTableMemory> table_for(const std::vector<Route>& routes);
   void release(const Batches& spent) const;
   /// Closes `receiver`, and releases `slots` once nothing can write to them.
-  void drain(std::unique_ptr<Receiver> receiver, std::vector<Slot> slots, net::Callback released);
+  void drain(std::unique_ptr<Receiver> receiver, std::vector<Slot> slots);
 };
 
 }  // namespace weightwire

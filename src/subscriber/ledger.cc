@@ -14,6 +14,7 @@ constexpr std::size_t kMaxVersionsWaiting = 256;
 
 void Ledger::on_welcome(std::uint64_t epoch) {
   const std::lock_guard lock(mutex_);
+  replica_needs_sync_ = false;
   if (std::exchange(epoch_, epoch) == epoch) return;
   latest_.reset();
   if (sync_ && sync_->query != 0) sync_->target.reset();
@@ -42,11 +43,14 @@ Batches Ledger::on_disconnected(const Failure& failure) {
 void Ledger::on_committed(std::int64_t step) {
   const std::lock_guard lock(mutex_);
   if (step > (latest_ ? latest_->step : kNoStep)) latest_ = Version{epoch_, step};
+  changed_.notify_all();
 }
 
-void Ledger::on_replica_ready(std::int64_t step) {
+void Ledger::on_replica_ready(const wire::ReadyT& ready) {
   const std::lock_guard lock(mutex_);
-  replica_ready_ = step == kNoStep ? std::nullopt : std::optional(Version{epoch_, step});
+  replica_ready_ =
+      ready.step == kNoStep ? std::nullopt : std::optional(Version{epoch_, ready.step});
+  replica_needs_sync_ = ready.needs_sync;
   changed_.notify_all();
 }
 
@@ -99,13 +103,26 @@ Ledger::Demand Ledger::demand() const {
           sync_ && !sync_->target ? sync_->query : 0};
 }
 
-bool Ledger::set_blocked(bool blocked) {
+wire::StandingT Ledger::standing(bool blocked) {
   const std::lock_guard lock(mutex_);
   if (std::exchange(blocked_, blocked) != blocked) changed_.notify_all();
-  return stalled() && !sync_;
+  wire::StandingT standing;
+  const auto note = [&](const std::optional<Version>& version) {
+    if (version && version->epoch == epoch_) standing.installable.push_back(version->step);
+  };
+  note(taken_);
+  for (const Batch& batch : waiting_) note(batch.version);
+  standing.full =
+      !sync_ && unreleased_ == 0 && (blocked || versions_waiting_ >= kMaxVersionsWaiting);
+  standing.needs_sync = !sync_ && stalled();
+  return standing;
 }
 
-bool Ledger::stalled() const { return blocked_ && versions_waiting_ == 0 && unreleased_ == 0; }
+bool Ledger::stalled() const {
+  // What fills staging may be a refused step, which is no reason to give up a good version.
+  const bool outdated = !live_ || (latest_ && latest_ != live_);
+  return blocked_ && outdated && versions_waiting_ == 0 && unreleased_ == 0;
+}
 
 std::optional<Version> Ledger::tip() const {
   const std::lock_guard lock(mutex_);
@@ -160,7 +177,10 @@ Batches Ledger::take_newest() {
 Batches Ledger::take_through(const Version& version) {
   const std::lock_guard lock(mutex_);
   throw_if_stopped();
-  if (live_ == version) return {};
+  if (live_ == version) {
+    agreed_ = version;
+    return {};
+  }
   const auto last = std::find_if(waiting_.begin(), waiting_.end(),
                                  [&](const Batch& batch) { return batch.version == version; });
   if (last == waiting_.end()) {
@@ -168,6 +188,7 @@ Batches Ledger::take_through(const Version& version) {
         "version {} is not staged on this rank, which serves {}; install what ready() gives",
         version.cache_key(), live_ ? live_->cache_key() : "none");
   }
+  agreed_ = version;
   return take_until(std::next(last));
 }
 
@@ -195,6 +216,7 @@ void Ledger::begin_sync(std::optional<std::int64_t> at_least) {
 void Ledger::end_sync() {
   const std::lock_guard lock(mutex_);
   sync_.reset();
+  replica_needs_sync_ = false;
 }
 
 bool Ledger::sync_is_done() const {
@@ -246,7 +268,13 @@ std::string Ledger::describe_sync() const {
 }
 
 std::optional<Version> Ledger::ready_locked() const {
-  if (!one_rank_) return replica_ready_;
+  if (!one_rank_) {
+    // The coordinator's word lags behind this rank's installs, and outlives the coordinator.
+    const auto is_it = [this](const Batch& batch) { return batch.version == replica_ready_; };
+    const bool installable =
+        taken_ == replica_ready_ || std::any_of(waiting_.begin(), waiting_.end(), is_it);
+    return installable && replica_ready_ != agreed_ ? replica_ready_ : std::nullopt;
+  }
   return versions_waiting_ == 0 ? std::nullopt : std::prev(after_newest_version())->version;
 }
 
@@ -283,7 +311,7 @@ bool Ledger::connected() const {
 
 State Ledger::state() const {
   const std::lock_guard lock(mutex_);
-  if (!live_ || stalled()) return State::kNeedsSync;
+  if (!live_ || stalled() || (connected_ && replica_needs_sync_)) return State::kNeedsSync;
   if (!connected_ || stopped_) return State::kDisconnected;
   return live_ == latest_ ? State::kCurrent : State::kBehind;
 }

@@ -52,7 +52,7 @@ class Ledger {
   /// Returns the batches at the end that lead to no version. Versions stay installable.
   Batches on_disconnected(const Failure& failure);
   void on_committed(std::int64_t step);
-  void on_replica_ready(std::int64_t step);
+  void on_replica_ready(const wire::ReadyT& ready);
   void on_answer(std::uint64_t query, std::int64_t step);
   void push(Batch batch);
   void set_table_bytes(std::size_t bytes);
@@ -69,8 +69,8 @@ class Ledger {
     std::uint64_t query = 0;
   };
   [[nodiscard]] Demand demand() const;
-  /// Returns whether only a call of sync() can get any further.
-  bool set_blocked(bool blocked);
+  /// `blocked`: the sink is out of staging. The result's `live` is left unset.
+  wire::StandingT standing(bool blocked);
   /// What the weights will hold once all batches here are installed.
   [[nodiscard]] std::optional<Version> tip() const;
 
@@ -144,7 +144,10 @@ class Ledger {
   bool connected_ = false;
   bool ever_linked_ = false;
   std::optional<Version> latest_;
+  /// For a replica of several ranks: the coordinator's word, and the last install(version).
   std::optional<Version> replica_ready_;
+  bool replica_needs_sync_ = false;
+  std::optional<Version> agreed_;
   std::optional<Sync> sync_;
   std::uint64_t queries_ = 0;
   std::optional<Failure> last_error_;

@@ -41,9 +41,13 @@ SubscriberRuntime::SubscriberRuntime(const net::Address& address, SubscriberOpti
   }
 }
 
-SubscriberRuntime::~SubscriberRuntime() {
+void SubscriberRuntime::end_waits() {
   // The trainer may be waiting to hear that the last install is live.
   ledger_.wait_until_released(Seconds(1));
+  ledger_.stop({ErrorKind::kUsage, "the subscriber is closed"});
+}
+
+SubscriberRuntime::~SubscriberRuntime() {
   stop_threads();
   finish_passes(*backend_);
 }
@@ -58,7 +62,7 @@ void SubscriberRuntime::start(const Shards& shards) {
   backend_->adopt_thread();
   staging_.emplace(loop_, *backend_, shards, options_);
   intake_.emplace(Intake{loop_, checker_, *backend_, shards, options_, *staging_, ledger_,
-                         bytes_received_, random_id()});
+                         bytes_received_, random_id(), [this] { refresh(); }});
   doorbell_.emplace(loop_, [this] { on_doorbell(); });
   redial_.emplace(loop_);
   dial();
@@ -74,7 +78,7 @@ void SubscriberRuntime::on_session_end(const Failure& failure) {
   const bool was_connected = ledger_.connected();
   log(was_connected ? LogLevel::kWarning : LogLevel::kDebug,
       "not connected to the trainer at {}: {}", address_.text(), failure.message);
-  session_->abandon([this] { refresh(); });
+  session_->abandon();
   intake_->release(ledger_.on_disconnected(failure));
   session_.reset();
   redial_delay_ = was_connected ? kShortest : std::clamp(redial_delay_ * 1.5, kShortest, kLongest);
@@ -160,7 +164,7 @@ std::optional<Version> SubscriberRuntime::version() const {
 
 SubscriberStats SubscriberRuntime::stats() const {
   SubscriberStats stats = ledger_.stats();
-  stats.device_bytes += staging_->device_bytes() + backend_->scratch_bytes();
+  stats.device_bytes += staging_->device_bytes() + backend_->own_bytes();
   stats.host_bytes = staging_->host_bytes();
   stats.bytes_received = bytes_received_;
   return stats;

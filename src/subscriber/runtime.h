@@ -18,6 +18,9 @@ class SubscriberRuntime {
   SubscriberRuntime& operator=(const SubscriberRuntime&) = delete;
   ~SubscriberRuntime();
 
+  /// The first half of close().
+  void end_waits();
+
   Update sync(Seconds timeout, std::optional<std::int64_t> at_least, Stream stream);
   std::optional<Update> install(Stream stream);
   Update install(const Version& version, Stream stream);

@@ -1,8 +1,10 @@
 #include "subscriber/session.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "base/log.h"
+#include "peer/options.h"
 
 namespace weightwire {
 namespace {
@@ -55,7 +57,7 @@ void Session::on_control(const Message& message) {
     dispatch(
         message, [&](const wire::PlanT& plan) { on_plan(plan); },
         [&](const wire::VerdictT& verdict) { ledger.on_committed(verdict.step); },
-        [&](const wire::ReadyT& ready) { ledger.on_replica_ready(ready.step); },
+        [&](const wire::ReadyT& ready) { ledger.on_replica_ready(ready); },
         [&](const wire::AnswerT& answer) { ledger.on_answer(answer.id, answer.step); });
   }
   refresh();
@@ -64,13 +66,7 @@ void Session::on_control(const Message& message) {
 void Session::on_plan(const wire::PlanT& plan) {
   if (table_ || plan.sources.empty()) reject(plan);
   routes_ = read_routes(plan);
-  table_ = std::make_shared<const SinkTableMemory>(intake_.shards, routes_, intake_.backend);
-  if (table_->bytes() > intake_.staging.table_allowance()) {
-    fail<MemoryError>(
-        "the tables for this trainer's layout take {}; give a device_budget of at least {}",
-        format_size(table_->bytes()), format_size(16 * table_->bytes()));
-  }
-  intake_.ledger.set_table_bytes(table_->bytes());
+  table_ = intake_.table_for(routes_);
   for (auto first = routes_.begin(); first != routes_.end();) {
     const auto last = std::find_if(
         first, routes_.end(), [&](const Route& route) { return route.source != first->source; });
@@ -110,7 +106,8 @@ void Session::open_links(const wire::PlanT& plan) {
   transport_ = inlet.transport->name();
   const bool gpu_to_gpu =
       inlet.gpu && std::all_of(streams_.begin(), streams_.end(), [&](const Stream& stream) {
-        return lists(plan.sources[stream.source]->gpu_transports, transport_);
+        const wire::SourceT& source = *plan.sources[stream.source];
+        return lists(source.gpu_transports, transport_) && source.process != process_id();
       });
   transport_note_ = inlet.transport->description();
   if (staging.on_gpu())
@@ -194,6 +191,7 @@ void Session::check(const Arrival& arrival) {
         if (!alive.expired()) return on_checked(arrival, totals);
         intake.staging.slots().release(arrival.landed);
         if (arrival.home != arrival.landed) intake.staging.slots().release(arrival.home);
+        intake.on_released();
       });
 }
 
@@ -228,9 +226,6 @@ void Session::deliver(std::vector<Arrival> arrivals, std::int64_t step) {
   }
   intake_.batches.seal(batch);
   intake_.ledger.push(std::move(batch));
-  if (step == kNoStep) return;
-  reported_.staged = step;
-  control_->send(reported_);
 }
 
 std::int64_t Session::step_in_epoch(const std::optional<Version>& version) const {
@@ -248,29 +243,27 @@ void Session::refresh() {
 }
 
 void Session::report_standing() {
-  const bool stalled = intake_.ledger.set_blocked(sink_ && sink_->blocked());
-  const wire::StandingT now{
-      .staged = std::max(reported_.staged, step_in_epoch(intake_.ledger.tip())),
-      .live = step_in_epoch(intake_.installed),
-      .error =
-          stalled
-              ? "its next version does not fit in staging; call sync() there, or raise its budgets"
-              : ""};
-  if (now.staged == reported_.staged && now.live == reported_.live && now.error == reported_.error)
-    return;
-  if (stalled && reported_.error.empty() && intake_.installed) {
-    log(LogLevel::kWarning, "replica '{}': {}", intake_.options.replica, now.error);
+  wire::StandingT now = intake_.ledger.standing(sink_ && sink_->blocked());
+  now.live = step_in_epoch(intake_.installed);
+  const auto fields = [](const wire::StandingT& each) {
+    return std::tie(each.installable, each.live, each.full, each.needs_sync);
+  };
+  if (fields(now) == fields(reported_)) return;
+  if (now.needs_sync && !reported_.needs_sync && intake_.installed) {
+    log(LogLevel::kWarning,
+        "replica '{}': the next version does not fit in staging; call sync(), or raise the budgets",
+        intake_.options.replica);
   }
   reported_ = now;
   control_->send(now);
 }
 
-void Session::abandon(const net::Callback& released) {
+void Session::abandon() {
   if (!sink_) return;
   std::vector<std::vector<Slot>> exposed = sink_->abandon();
   for (std::size_t index = 0; index < links_.size(); ++index) {
     if (std::unique_ptr<Receiver> receiver = links_[index].take_receiver()) {
-      intake_.drain(std::move(receiver), std::move(exposed[index]), released);
+      intake_.drain(std::move(receiver), std::move(exposed[index]));
     }
   }
 }

@@ -19,9 +19,8 @@ class Session final : private Sink::Host {
 
   /// Catches up with the ledger: slots were released, an install ended, or a sync began or ended.
   void refresh();
-  /// Before it is destroyed with the loop still running. `released` runs when slots come free
-  /// later.
-  void abandon(const net::Callback& released);
+  /// Before it is destroyed with the loop still running.
+  void abandon();
 
  private:
   /// The routes of one source, as the plan orders them.

@@ -15,7 +15,7 @@ StagingMemory::Sizes StagingMemory::divide(const Backend& backend, const Shards&
     return std::min(bytes, worth_allocating(shards.bytes())) / kChunkAlignment * kChunkAlignment;
   };
   // The tables' true size is known only once the trainer's layout is.
-  std::size_t set_aside = backend.scratch_bytes() + kKiB;
+  std::size_t set_aside = backend.own_bytes() + kKiB;
   for (const Slab& slab : shards.layout().slabs) {
     set_aside += kTableBytesPerSlab + shards.layout().area(slab).pieces() * 8;
   }
@@ -27,7 +27,7 @@ StagingMemory::Sizes StagingMemory::divide(const Backend& backend, const Shards&
         format_size(budget), least + least / 15 + 1);
   }
   Sizes sizes{.device = within(usable - set_aside)};
-  sizes.tables = budget - sizes.device - backend.scratch_bytes();
+  sizes.tables = budget - sizes.device - backend.own_bytes();
   std::size_t smallest = sizes.device;
   if (backend.memory_kind() == MemoryKind::kCuda) {
     const std::size_t host_budget = options.host_budget.value_or(default_budget(shards.bytes()));

@@ -49,29 +49,31 @@ void Subscriber::add(std::string name, const Tensor& tensor, const SubscribeAs& 
 void Subscriber::start() { impl().start(); }
 
 Update Subscriber::sync(Seconds timeout, std::optional<std::int64_t> at_least, Stream stream) {
-  return impl().started("sync()").sync(timeout, at_least, stream);
+  return impl().started("sync()")->sync(timeout, at_least, stream);
 }
 
 std::optional<Update> Subscriber::install(Stream stream) {
-  return impl().started("install()").install(stream);
+  return impl().started("install()")->install(stream);
 }
 
 Update Subscriber::install(const Version& version, Stream stream) {
-  return impl().started("install()").install(version, stream);
+  return impl().started("install()")->install(version, stream);
 }
 
 std::optional<Version> Subscriber::ready() const {
-  return impl().started("ready()").ledger().ready();
+  return impl().started("ready()")->ledger().ready();
 }
 
 std::optional<Version> Subscriber::wait_ready(Seconds timeout) const {
-  return impl().started("wait_ready()").ledger().wait_ready(timeout);
+  return impl().started("wait_ready()")->ledger().wait_ready(timeout);
 }
 
-std::optional<Version> Subscriber::version() const { return impl().started("version()").version(); }
+std::optional<Version> Subscriber::version() const {
+  return impl().started("version()")->version();
+}
 
 std::optional<Version> Subscriber::latest() const {
-  return impl().started("latest()").ledger().latest();
+  return impl().started("latest()")->ledger().latest();
 }
 
 std::optional<std::int64_t> Subscriber::lag() const {
@@ -81,9 +83,9 @@ std::optional<std::int64_t> Subscriber::lag() const {
   return newest->step - live->step;
 }
 
-State Subscriber::state() const { return impl().started("state()").ledger().state(); }
+State Subscriber::state() const { return impl().started("state()")->ledger().state(); }
 
-SubscriberStats Subscriber::stats() const { return impl().started("stats()").stats(); }
+SubscriberStats Subscriber::stats() const { return impl().started("stats()")->stats(); }
 
 void Subscriber::close() noexcept {
   if (impl_) impl_->close();

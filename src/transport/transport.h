@@ -30,7 +30,8 @@ struct RemoteAddress {
   std::uint64_t offset = 0;
 };
 
-/// Once it is destroyed, it reads no source and starts no write.
+/// Once it is destroyed it starts no write, and its sources may be used again. A write under way
+/// may still land, with any bytes, until its receiver has drained.
 class Sender {
  public:
   virtual ~Sender() = default;

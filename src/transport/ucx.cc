@@ -1,9 +1,7 @@
 // The receiver sends its worker's address and its windows' keys over the socket, and the sender
-// puts. The socket then stays open and idle: the sender closes it only after its endpoint, so its
+// puts. The socket then stays open and idle: the sender closes it only after its last put, so its
 // end tells the receiver that no more puts can come.
 #include "transport/ucx.h"
-
-#include <cstring>
 
 #include "base/failure.h"
 #include "base/host_device.h"
@@ -36,7 +34,7 @@ class UcxRegion final : public Region {
       attributes.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS;
       ucx().check(ucx().ucp_mem_query(handle, &attributes), "finding allocated memory");
       data = static_cast<std::byte*>(attributes.address);
-      std::memset(data, 0, size);  // no update should pay for its page faults
+      make_resident({data, size});  // no update should pay for its page faults
     }
     bytes_ = {data, size};
   }
@@ -85,23 +83,22 @@ class UcxSender final : public Sender {
  public:
   UcxSender(UcxWorker& worker, net::Socket socket, net::Callback on_ready,
             Transport::OnError on_error)
-      : worker_(worker),
-        on_error_(std::move(on_error)),
-        later_(socket.loop()),
-        socket_(std::move(socket)) {
-    net::read_frame(
-        socket_, kMaxOfferBytes,
-        [this, on_ready = std::move(on_ready)](const net::Frame& offer, const std::string& error) {
-          if (!error.empty()) return stop(error);
-          try {
-            connect(offer);
-          } catch (const TransportError& refusal) {
-            return stop(refusal.what());
-          }
-          socket_.read({&unused_, 1},
-                       [this](std::error_code) { stop("the connection was closed"); });
-          flush(on_ready);
-        });
+      : worker_(worker), on_error_(std::move(on_error)), later_(socket.loop()) {
+    lease_->socket = std::move(socket);
+    net::read_frame(lease_->socket, kMaxOfferBytes,
+                    [this, open = std::weak_ptr(open_), on_ready = std::move(on_ready)](
+                        const net::Frame& offer, const std::string& error) {
+                      if (!error.empty()) return stop(error);
+                      try {
+                        connect(offer);
+                      } catch (const TransportError& refusal) {
+                        return stop(refusal.what());
+                      }
+                      lease_->socket.read({&lease_->unused, 1}, [this, open](std::error_code) {
+                        if (!open.expired()) stop("the connection was closed");
+                      });
+                      flush(on_ready);
+                    });
   }
   UcxSender(const UcxSender&) = delete;
   UcxSender& operator=(const UcxSender&) = delete;
@@ -114,9 +111,9 @@ class UcxSender final : public Sender {
     ucp_request_param_t params{};
     params.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE;
     params.memory_type = static_cast<const UcxRegion&>(from).type();
-    const Window& window = windows_[to.window];
+    const Window& window = lease_->windows[to.window];
     track(ucx().ucp_put_nbx(endpoint_, from.bytes().data() + offset, bytes,
-                            window.address + to.offset, window.key, &params),
+                            window.address + to.offset, window.key.get(), &params),
           [] {});
   }
 
@@ -127,9 +124,18 @@ class UcxSender final : public Sender {
   }
 
  private:
+  struct DestroyKey {
+    void operator()(ucp_rkey_h key) const { ucx().ucp_rkey_destroy(key); }
+  };
   struct Window {
     std::uint64_t address;
-    ucp_rkey_h key;
+    std::unique_ptr<ucp_rkey, DestroyKey> key;
+  };
+  // Every request holds this. Closing an endpoint cannot call back a copy that a GPU has queued.
+  struct Lease {
+    std::vector<Window> windows;
+    std::byte unused{};
+    net::Socket socket;
   };
 
   void connect(std::span<const std::byte> offer) {
@@ -147,7 +153,7 @@ class UcxSender final : public Sender {
       }
       ucp_rkey_h key = nullptr;
       ucx().check(ucx().ucp_ep_rkey_unpack(endpoint_, blob, &key), "opening the receiver's memory");
-      windows_.push_back({item.address, key});
+      lease_->windows.push_back({item.address, {key, {}}});
       window_bytes_.push_back(item.bytes);
     } while (!offer.empty());
   }
@@ -171,12 +177,12 @@ class UcxSender final : public Sender {
   }
 
   void track(ucs_status_ptr_t request, net::Callback done) {
-    worker_.track(request,
-                  [this, open = std::weak_ptr(open_), done = std::move(done)](ucs_status_t status) {
-                    if (open.expired()) return;
-                    if (status != UCS_OK) return stop(status);
-                    done();
-                  });
+    worker_.track(request, [this, lease = lease_, open = std::weak_ptr(open_),
+                            done = std::move(done)](ucs_status_t status) {
+      if (open.expired()) return;
+      if (status != UCS_OK) return stop(status);
+      done();
+    });
   }
 
   void stop(ucs_status_t status) { stop(fmt::format("UCX: {}", ucx().ucs_status_string(status))); }
@@ -192,23 +198,20 @@ class UcxSender final : public Sender {
       ucp_request_param_t params{};
       params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
       params.flags = UCP_EP_CLOSE_FLAG_FORCE;
-      worker_.finish(ucx().ucp_ep_close_nbx(std::exchange(endpoint_, nullptr), &params));
+      worker_.track(ucx().ucp_ep_close_nbx(std::exchange(endpoint_, nullptr), &params),
+                    [lease = lease_](ucs_status_t) {});
     }
-    // Only now: puts that the close cancelled were still using them.
-    for (const Window& window : std::exchange(windows_, {})) ucx().ucp_rkey_destroy(window.key);
     later_.cancel();
-    socket_.close();
+    lease_.reset();
   }
 
   UcxWorker& worker_;
   Transport::OnError on_error_;
   ucp_ep_h endpoint_ = nullptr;
-  std::vector<Window> windows_;
   std::vector<std::uint64_t> window_bytes_;
+  std::shared_ptr<Lease> lease_ = std::make_shared<Lease>();
   std::shared_ptr<bool> open_ = std::make_shared<bool>(true);
-  std::byte unused_{};
   net::Timer later_;
-  net::Socket socket_;
 };
 
 class UcxReceiver final : public Receiver {

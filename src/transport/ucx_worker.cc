@@ -75,14 +75,15 @@ void UcxWorker::track(ucs_status_ptr_t request, Done done) {
   progress_after(Seconds(0));
 }
 
-void UcxWorker::finish(ucs_status_ptr_t request) {
-  if (!UCS_PTR_IS_PTR(request)) return;
+UcxWorker::~UcxWorker() {
   const Clock::time_point deadline = deadline_after(Seconds(1));
-  while (ucx().ucp_request_check_status(request) == UCS_INPROGRESS && Clock::now() < deadline) {
-    ucx().ucp_worker_progress(worker());
+  const auto running = [](const Pending& each) {
+    return each.request && ucx().ucp_request_check_status(each.request.get()) == UCS_INPROGRESS;
+  };
+  while ((ucx().ucp_worker_progress(worker()) != 0 ||
+          std::any_of(pending_.begin(), pending_.end(), running)) &&
+         Clock::now() < deadline) {
   }
-  ucx().ucp_request_free(request);
-  progress_after(Seconds(0));
 }
 
 void UcxWorker::progress_after(Seconds delay) {

@@ -18,6 +18,10 @@ class UcxWorker {
 
   /// Throws TransportError.
   explicit UcxWorker(net::EventLoop& loop);
+  UcxWorker(const UcxWorker&) = delete;
+  UcxWorker& operator=(const UcxWorker&) = delete;
+  /// Gives the requests of closed endpoints a second to end.
+  ~UcxWorker();
 
   [[nodiscard]] ucp_context_h context() const { return context_.get(); }
   [[nodiscard]] ucp_worker_h worker() const { return worker_.get(); }
@@ -27,8 +31,6 @@ class UcxWorker {
   /// Takes what a non-blocking call returned. `done` runs later, outside UCX's own progress, so it
   /// may call UCX again.
   void track(ucs_status_ptr_t request, Done done);
-  /// Drives the worker until `request` ends, for a second at most. For destructors.
-  void finish(ucs_status_ptr_t request);
 
  private:
   struct Release {

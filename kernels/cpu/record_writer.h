@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstddef>
+
+#include "cpu/strip.h"
+
+namespace weightwire::cpu {
+
+/// Writes a piece of the baseline as a whole record, without its padding.
+void copy_from_baseline(const SourceSlab& slab, const Piece& piece, std::byte* to);
+
+/// Writes a record of any form, with its padding. The baseline already holds the changes.
+void write_record(const SourceSlab& slab, const Piece& piece, const Changes& changes,
+                  const Record& record, std::byte* to);
+
+}  // namespace weightwire::cpu
