@@ -1,0 +1,12 @@
+# Builds inside weightwire's tree, or by itself against an installed weightwire.
+cmake_minimum_required(VERSION 3.25)
+project(weightwire_examples LANGUAGES CXX)
+
+if(NOT TARGET weightwire::weightwire)
+  find_package(weightwire REQUIRED)
+endif()
+
+foreach(side trainer engine)
+  add_executable(example_${side} ${side}.cc)
+  target_link_libraries(example_${side} PRIVATE weightwire::weightwire)
+endforeach()
