@@ -3,7 +3,8 @@ add_library(weightwire_bench STATIC
   trainer.cc training.cc)
 target_include_directories(weightwire_bench PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(weightwire_bench PUBLIC weightwire_flags spdlog::spdlog nlohmann_json::nlohmann_json PRIVATE hwy::hwy)
-set_source_files_properties(cpu_compute.cc PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-fopenmp-simd")
+# So that logarithms and cosines run as vectors.
+set_source_files_properties(cpu_compute.cc PROPERTIES COMPILE_OPTIONS "-ffast-math;-fopenmp-simd")
 
 if(WEIGHTWIRE_HAS_CUDA)
   add_library(weightwire_bench_gpu STATIC cuda_compute.cu)

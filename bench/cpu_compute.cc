@@ -28,9 +28,9 @@ WW_VECTORISED void run_range(const Step step, std::uint64_t first, std::uint64_t
 }
 
 WW_VECTORISED std::uint64_t decode_range(const std::uint32_t* words, std::uint32_t first,
-                                         std::size_t count) {
-  std::uint64_t sum = 0;
-  for (std::uint32_t i = 0; i < count; ++i) sum += decode_term(first + i, words[i]);
+                                         std::uint32_t count) {
+  std::uint32_t sum = 0;
+  for (std::size_t i = 0; i < count; ++i) sum += decode_term(first + i, words[i]);
   return sum;
 }
 

@@ -82,8 +82,8 @@ struct Nudge {
 
 /// A decode step is the sum of these. Like a real one at batch size 1, it is bound by reading every
 /// weight, and its result depends on each weight and its place.
-WW_HOST_DEVICE std::uint64_t decode_term(std::uint32_t index, std::uint32_t word) {
-  return std::uint64_t{word} * (2 * index + 1);
+WW_HOST_DEVICE std::uint32_t decode_term(std::uint32_t index, std::uint32_t word) {
+  return word * (2 * index + 1);
 }
 
 }  // namespace weightwire::bench

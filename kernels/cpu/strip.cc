@@ -26,7 +26,7 @@ template <class Caster>
 constexpr bool kHasVectorCast = Caster::kCast != Cast::kFloat32ToFloat16 || HWY_TARGET <= HWY_AVX2;
 
 template <class Caster>
-using Stored = hn::CappedTag<typename Caster::From, kGroup>;
+using Stored = hn::CappedTag<typename Caster::From, kGroup / 2>;
 template <class Caster>
 using Served = hn::Rebind<typename Caster::To, Stored<Caster>>;
 
@@ -47,6 +47,26 @@ HWY_INLINE hn::Vec<Served<Caster>> load_served(const std::byte* at) {
     return hn::BitCast(Served<Caster>(),
                        hn::DemoteTo(hn::Rebind<hwy::float16_t, Stored<Caster>>(), values));
   }
+}
+
+// One bit for each lane of two vectors that differs.
+template <class D>
+HWY_INLINE std::uint64_t differing_lanes(D d, hn::Mask<D> same_low, hn::Mask<D> same_high) {
+#if HWY_TARGET == HWY_AVX2
+  // Highway gathers these bits with PEXT, which takes 100 cycles on AMD cores before Zen 3.
+  if constexpr (std::is_same_v<D, hn::Full256<std::uint16_t>>) {
+    const __m256i bytes = _mm256_packs_epi16(same_low.raw, same_high.raw);
+    return ~static_cast<std::uint32_t>(_mm256_movemask_epi8(_mm256_permute4x64_epi64(bytes, 0xd8)));
+  }
+#endif
+  const auto bits_of = [d](hn::Mask<D> same) HWY_ATTR {
+    std::uint8_t bytes[8] = {};
+    hn::StoreMaskBits(d, hn::Not(same), bytes);
+    std::uint64_t bits = 0;
+    std::memcpy(&bits, bytes, (hn::Lanes(d) + 7) / 8);
+    return bits;
+  };
+  return bits_of(same_low) | bits_of(same_high) << hn::Lanes(d);
 }
 
 // Contiguous elements, and the memory that will be read a little later.
@@ -116,17 +136,26 @@ bool compare_row(const Row row, const NonFiniteTest test, Changes* changes) {
       __builtin_prefetch(row.was_ahead + group * kGroup * sizeof(To) + at);
     }
     std::uint64_t word = 0;
-    for (std::size_t lane = 0; lane < kGroup; lane += lanes) {
-      const auto served = load_served<Caster>(now + lane * sizeof(From));
+    for (std::size_t lane = 0; lane < kGroup; lane += 2 * lanes) {
+      const auto low = load_served<Caster>(now + lane * sizeof(From));
+      const auto high = load_served<Caster>(now + (lane + lanes) * sizeof(From));
       To* was = reinterpret_cast<To*>(row.was) + group * kGroup + lane;
-      std::uint8_t differ[8] = {};
-      hn::StoreMaskBits(d, hn::Ne(served, hn::LoadU(d, was)), differ);
-      std::uint64_t bits = 0;
-      std::memcpy(&bits, differ, (lanes + 7) / 8);
+      const std::uint64_t bits = differing_lanes(d, hn::Eq(low, hn::LoadU(d, was)),
+                                                 hn::Eq(high, hn::LoadU(d, was + lanes)));
       // No branch, which would be mispredicted, and no write to an unchanged line.
-      hn::StoreU(served, d, __builtin_expect_with_probability(bits != 0, 1, 0.5) ? was : unused);
+      const auto place = [&](bool changed) {
+        return __builtin_expect_with_probability(changed, 1, 0.5) ? was : unused;
+      };
+      const bool one_line = 2 * lanes * sizeof(To) <= kLine;
+      To* low_to = place(one_line ? bits != 0 : bits << (64 - lanes) != 0);
+      To* high_to = one_line ? low_to : place(bits >> lanes != 0);
+      // Without this, GCC joins the two choices into a branch.
+      asm("" : "+r"(low_to), "+r"(high_to));
+      hn::StoreU(low, d, low_to);
+      hn::StoreU(high, d, high_to + lanes);
       word |= bits << lane;
-      found = hn::Or(found, hn::Eq(hn::And(served, mask), pattern));
+      found = hn::Or(
+          found, hn::Or(hn::Eq(hn::And(low, mask), pattern), hn::Eq(hn::And(high, mask), pattern)));
     }
     note_group<Caster>(word, row.first_word + (group & in_piece), now,
                        changes[group >> row.word_shift]);
@@ -163,7 +192,7 @@ bool compare_rows(const Strip& strip, const Strip& next, std::uint32_t rows, std
                   std::uint32_t word_shift, StripScratch& scratch) {
   using From = typename Caster::From;
   using To = typename Caster::To;
-  constexpr std::uint32_t kElementsAhead = 1024;
+  constexpr std::uint32_t kElementsAhead = 512;
   const std::uint32_t rows_ahead = std::min(rows, (kElementsAhead + width - 1) / width);
   const bool rows_adjoin = strip.weights.row_stride == strip.weights.col_stride * width;
   const NonFiniteTest& test = strip.slab->nonfinite;
