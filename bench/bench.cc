@@ -185,17 +185,20 @@ class Conductor {
     const auto meets = [&](const Interval& busy) {
       return step.began < busy.ended && busy.began < step.ended;
     };
-    if (std::any_of(rests_.begin(), rests_.end(), holds))
+    if (std::any_of(rests_.begin(), rests_.end(), holds)) {
       step_ms_.push_back(step.ended - step.began);
-    if (std::any_of(busy_.begin(), busy_.end(), meets))
+    }
+    if (std::any_of(busy_.begin(), busy_.end(), meets)) {
       step_with_update_ms_.push_back(step.ended - step.began);
+    }
   }
 
   void open_dense() {
     progress_("dense: connecting");
     Json receivers = Json::array();
-    for (const Json& engine : fleet_.ask(fleet_.engines(), "open_dense"))
+    for (const Json& engine : fleet_.ask(fleet_.engines(), "open_dense")) {
       receivers.push_back(engine.at("lanes"));
+    }
     fleet_.ask(fleet_.trainers(), "open_dense",
                {{"transport", engine_.at("transport")}, {"receivers", receivers}});
     send_dense();  // to warm it up

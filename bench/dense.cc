@@ -106,8 +106,9 @@ class DenseReceiver::Lane : LaneBase {
 
   void on_slice() {
     const std::size_t bytes = std::min(kSliceBytes, bytes_ - arrived_);
-    if (through_host())
+    if (through_host()) {
       rank_.backend->copy(gpu_.data() + arrived_, window_->bytes().data() + arrived_, bytes);
+    }
     arrived_ = (arrived_ + bytes) % bytes_;
     if (arrived_ == 0) update([this] { ended_ = now_ms(); });
   }
@@ -169,8 +170,9 @@ class DenseSender::Lane : LaneBase {
 
   void send_from(std::size_t at) {
     const std::size_t bytes = std::min(kSliceBytes, weights_.size() - at);
-    if (through_host())
+    if (through_host()) {
       rank_.backend->copy(source_->bytes().data() + at, weights_.data() + at, bytes);
+    }
     sender_->write(*source_, at, bytes, {0, at});
     sender_->flush([this] { slices_->send({std::byte{1}}); });
     if (at + bytes < weights_.size()) loop_.post([this, next = at + bytes] { send_from(next); });

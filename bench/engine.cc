@@ -53,8 +53,9 @@ class Engine {
     const std::size_t bytes = rank_.arena.bytes;
     const double update =
         request.at("density").get<double>() * static_cast<double>(bytes) / 2 * kMostBytesPerChange;
-    if (update > 0.7 * static_cast<double>(default_budget(bytes)))
+    if (update > 0.7 * static_cast<double>(default_budget(bytes))) {
       options.device_budget = bytes + bytes / 8 + 16 * kMiB;
+    }
     subscriber_.emplace(request.at("address"), options);
     for (const Share& share : rank_.arena.shares) {
       subscriber_->add(share.of->tensor.name, rank_.tensor_of(share),

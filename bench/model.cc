@@ -132,8 +132,9 @@ Arena Model::trainer_arena(int rank, int world_size) const {
 Arena Model::engine_arena(int rank, int world_size) const {
   std::vector<Share> shares;
   shares.reserve(tensors_.size());
-  for (const ModelTensor& each : tensors_)
+  for (const ModelTensor& each : tensors_) {
     shares.push_back(cut(each, each.engine_cut, rank, world_size));
+  }
   return lay_out(std::move(shares));
 }
 

@@ -39,8 +39,9 @@ double now_ms() {
 
 Buffer allocate_shared(std::size_t bytes) {
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  if (data == MAP_FAILED)
+  if (data == MAP_FAILED) {
     fail<MemoryError>("cannot allocate {}; use a smaller --size", format_size(bytes));
+  }
   return {static_cast<std::byte*>(data), bytes, [bytes](std::byte* at) { munmap(at, bytes); }};
 }
 
@@ -99,8 +100,9 @@ bool Child::has_answer(Seconds timeout) {
   } catch (const ConnectionError&) {
     int status = 0;
     waitpid(std::exchange(pid_, 0), &status, 0);
-    if (!WIFSIGNALED(status))
+    if (!WIFSIGNALED(status)) {
       fail<Error>("{} exited early, with status {}", name_, WEXITSTATUS(status));
+    }
     fail<Error>("{} died of a signal: {}{}", name_, strsignal(WTERMSIG(status)),
                 WTERMSIG(status) == SIGKILL
                     ? "; if memory ran out, use a smaller --size, or --density"

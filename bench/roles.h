@@ -10,9 +10,9 @@ namespace weightwire::bench {
 
 /// What a real engine's ranks broadcast with each step. In shared memory, one for each replica.
 struct StepMetadata {
-  pthread_barrier_t barrier;
+  pthread_barrier_t barrier{};
   std::optional<Version> switch_to;
-  bool stop;
+  bool stop = false;
 };
 
 void run_trainer(const Setting& setting, int rank, Pipe& pipe);

@@ -26,8 +26,9 @@ Training::Training(const Rank& rank, int rank_number)
       seeds_(static_cast<std::uint64_t>(rank_number) << 32) {
   const Options& options = rank.setting.options;
   if (!options.density) {
-    for (Buffer* state : {&masters_, &momentum_, &variance_})
+    for (Buffer* state : {&masters_, &momentum_, &variance_}) {
       *state = rank.backend->allocate(elements_ * sizeof(float));
+    }
   }
   if (options.model.empty()) {
     rank.compute->for_each(
@@ -57,9 +58,10 @@ void Training::load(const Share& share) {
     served[i] = round_to_bfloat16(masters[i]);
   }
   rank_.backend->copy(weights, served.data(), share.bytes());
-  if (masters_.size() != 0)
+  if (masters_.size() != 0) {
     rank_.backend->copy(masters_.data() + 2 * share.arena_offset, masters.data(),
                         2 * share.bytes());
+  }
 }
 
 void Training::step() {

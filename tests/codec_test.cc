@@ -61,14 +61,15 @@ class Maker {
             std::vector<Chunk>& chunks) {
     for (std::uint32_t next = 0; next < pieces_.pieces();) {
       ChunkPlan plan(origin, kMinChunkBytes);
-      next = pieces_.walk(
-          next, [&](const FeedPieces::Run& run, std::uint32_t piece, std::uint32_t in_source) {
-            const ManifestEntry entry = manifest[in_source];
-            if (!entry.changed() || entry.overflowed() != (origin == ChunkPlan::Origin::kBaseline))
-              return true;
-            return entry.overflowed() ? plan.add_from_baseline(run, piece, in_source)
-                                      : plan.add_from_log(run, piece, entry);
-          });
+      next = pieces_.walk(next, [&](const FeedPieces::Run& run, std::uint32_t piece,
+                                    std::uint32_t in_source) {
+        const ManifestEntry entry = manifest[in_source];
+        if (!entry.changed() || entry.overflowed() != (origin == ChunkPlan::Origin::kBaseline)) {
+          return true;
+        }
+        return entry.overflowed() ? plan.add_from_baseline(run, piece, in_source)
+                                  : plan.add_from_log(run, piece, entry);
+      });
       if (plan.empty()) return;
       const std::uint64_t checksum = encoder_.pack(plan, 0, MemoryKind::kHost, kSeed);
       const auto bytes = encoder_.slots(MemoryKind::kHost).first(plan.header().bytes());
@@ -173,8 +174,9 @@ class Codec : public testing::TestWithParam<Backends> {
     WW_SKIP_WITHOUT(from());
     WW_SKIP_WITHOUT(to());
     const std::int64_t only = GetParam().instructions;
-    if (only != 0 && (hwy::SupportedTargets() & only) == 0)
+    if (only != 0 && (hwy::SupportedTargets() & only) == 0) {
       GTEST_SKIP() << "this CPU lacks " << GetParam().name;
+    }
     hwy::SetSupportedTargetsForTest(only);
   }
   void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
@@ -265,8 +267,9 @@ TEST_P(Codec, FindsEveryNonFiniteValueAndNoOther) {
     ASSERT_EQ(pair.maker->totals.nonfinite, 0);
     if (dtype >= DType::kInt8) continue;
     const std::int64_t at = random.between(0, static_cast<std::int64_t>(values.bits.size()) - 1);
-    while (reference_is_finite(values.bits[at], dtype))
+    while (reference_is_finite(values.bits[at], dtype)) {
       values.bits[at] = random.bits() >> (64 - 8 * dtype_size(dtype));
+    }
     const std::int64_t cols = values.shape[2];
     for (const char* when : {"when it appears", "when it stays"}) {
       pair.step(values);

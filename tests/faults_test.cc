@@ -167,8 +167,9 @@ TEST_P(Faults, AStoppedOrKilledEngineHoldsUpNoOther) {
   stopped.signal(SIGKILL);
   const Outcome outcome = after.wait(Stage::kStaged, kLong);
   EXPECT_EQ(outcome.replicas.size(), 2);
-  for (const ReplicaOutcome& replica : outcome.replicas)
+  for (const ReplicaOutcome& replica : outcome.replicas) {
     EXPECT_EQ(replica.error.empty(), replica.replica != "child");
+  }
 }
 
 // Arguments: transport. Syncs with the log at its loudest, and then reports on its signals.

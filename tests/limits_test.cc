@@ -112,12 +112,14 @@ TEST(Limits, SeventyThousandTensors) {
   std::vector<std::int32_t> ours(kTensors * 24, 1);
   std::vector<std::int32_t> theirs(ours.size());
   Publisher publisher("127.0.0.1:0");
-  for (std::size_t i = 0; i < kTensors; ++i)
+  for (std::size_t i = 0; i < kTensors; ++i) {
     publisher.add("experts." + std::to_string(i), {&ours[i * 24], DType::kInt32, {4, 6}});
+  }
   publisher.start();
   Subscriber subscriber(publisher.address(), {.connect_timeout = kLong});
-  for (std::size_t i = kTensors; i-- > 0;)
+  for (std::size_t i = kTensors; i-- > 0;) {
     subscriber.add("experts." + std::to_string(i), {&theirs[i * 24], DType::kInt32, {4, 6}});
+  }
   subscriber.start();
   publisher.publish(0);
   EXPECT_EQ(subscriber.sync(kLong).changed().size(), kTensors);
@@ -133,8 +135,9 @@ class Huge : public testing::TestWithParam<std::string> {};
 TEST_P(Huge, AChangePastTwoBillionElementsLands) {
   const Device device = GetParam() == "Cpu" ? Device::cpu() : Device::cuda();
   WW_SKIP_WITHOUT(device);
-  if (bytes_in("/proc/meminfo", "MemAvailable:") < 8 * kGiB)
+  if (bytes_in("/proc/meminfo", "MemAvailable:") < 8 * kGiB) {
     GTEST_SKIP() << "it needs 8 GiB of memory";
+  }
   constexpr std::int64_t kAt = (std::int64_t{1} << 31) + 5;
   Backend& backend = *backend_of(device);
   const Buffer ours = backend.allocate(kAt + 100);

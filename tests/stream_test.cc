@@ -141,8 +141,9 @@ TEST_F(CudaStreams, HostMemoryThatClaimsToBeOnTheGpuIsRefused) {
 TEST(CudaLaunches, DoNotGrowWithTheNumberOfTensors) {
   Random random(1);
   Model model;
-  for (int i = 0; i < 500; ++i)
+  for (int i = 0; i < 500; ++i) {
     model.emplace_back("t" + std::to_string(i), Shape{2, 16}, DType::kBFloat16, random);
+  }
   Trainer trainer(model, Device::cuda());
   Engine engine(model, trainer.publisher.address(), Device::cuda());
   const std::uint64_t before = emulated::launches();

@@ -33,8 +33,9 @@ class Sync : public testing::TestWithParam<Path> {
   void SetUp() override {
     WW_SKIP_WITHOUT(GetParam().from);
     WW_SKIP_WITHOUT(GetParam().to);
-    if (!has_transport(GetParam().transport))
+    if (!has_transport(GetParam().transport)) {
       GTEST_SKIP() << "UCX is not in this build, or not installed";
+    }
   }
 
   void add(std::string name, Shape shape, DType stored = DType::kBFloat16,
@@ -90,15 +91,18 @@ TEST_P(Sync, RandomModelsFollowTheirTrainer) {
     SCOPED_TRACE(seed);
     Random random(seed);
     Model model;
-    for (std::int64_t i = random.between(1, 8); i > 0; --i)
+    for (std::int64_t i = random.between(1, 8); i > 0; --i) {
       model.push_back(random_values("t" + std::to_string(i), random));
+    }
     Trainer trainer(model, GetParam().from, "127.0.0.1:0", {.transport = GetParam().transport});
-    for (std::size_t i = 0; i < model.size(); ++i)
+    for (std::size_t i = 0; i < model.size(); ++i) {
       trainer.add(i, Box::whole(model[i].shape), &random);
+    }
     trainer.publisher.start();
     Engine engine(Engine::Empty{}, model, GetParam().to, trainer.publisher.address(), {});
-    for (std::size_t i = 0; i < model.size(); ++i)
+    for (std::size_t i = 0; i < model.size(); ++i) {
       engine.add(i, model[i].served, Box::whole(model[i].shape), &random);
+    }
     engine.subscriber.start();
     EXPECT_EQ(engine.subscriber.stats().transport, GetParam().transport);
 

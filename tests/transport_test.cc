@@ -60,8 +60,9 @@ const ChildRole kReceiver("receiver", [](const Arguments& arguments) {
     std::vector<std::byte> found(bytes);
     loop.call([&] { backend.copy(found.data(), windows[window]->bytes().data() + offset, bytes); });
     bool equal = true;
-    for (std::size_t i = 0; i < bytes; ++i)
+    for (std::size_t i = 0; i < bytes; ++i) {
       equal &= found[i] == (seed == 0 ? std::byte{0} : pattern(i, seed));
+    }
     std::cout << (verb == "errors"    ? errors.load()
                   : verb == "drained" ? drained.load()
                                       : static_cast<int>(equal))
@@ -83,8 +84,9 @@ class Conformance : public testing::TestWithParam<Path> {
       backend_->adopt_thread();
       transport_ = open_transport(std::get<0>(GetParam()), loop_);
     });
-    if (!transport_->reaches(backend_->memory_kind()))
+    if (!transport_->reaches(backend_->memory_kind())) {
       GTEST_SKIP() << transport_->description() << " cannot reach a GPU";
+    }
     memory_ = backend_->allocate(kWindowBytes);
     loop_.call(
         [&] { source_ = transport_->register_memory(memory_.bytes(), backend_->memory_kind()); });

@@ -35,9 +35,9 @@ class DelayedStores {
   }
 
  private:
-  static constexpr std::uint32_t kDepth = 64;
+  static constexpr std::uint32_t kDepth = 32;
 
-  std::array<std::byte*, kDepth> places_;
+  std::array<std::byte*, kDepth> places_{};
   std::array<Bits, kDepth> values_{};
   std::uint32_t next_ = 0;
   Bits nowhere_ = 0;
@@ -95,8 +95,9 @@ void install_entries(const StagedChunk& chunk, std::uint32_t first, std::uint32_
 
 void install(std::span<const StagedChunk> chunks, ThreadPool& pool) {
   std::uint32_t most_entries = 0;
-  for (const StagedChunk& chunk : chunks)
+  for (const StagedChunk& chunk : chunks) {
     most_entries = std::max(most_entries, chunk.header.entries);
+  }
   const std::size_t tasks_per_chunk = (most_entries + kEntriesPerTask - 1) / kEntriesPerTask;
   pool.for_each(chunks.size() * tasks_per_chunk, [&](std::size_t task, int /*thread*/) {
     const StagedChunk& chunk = chunks[task / tasks_per_chunk];

@@ -32,9 +32,9 @@ struct Changes {
   std::uint32_t count = 0;
   /// Whether `positions` and `values` hold them all. `bits` always does.
   bool listed = false;
-  std::array<std::uint64_t, kTileElements / 64> bits;
-  std::array<std::uint16_t, kMaxListed + kMaxListedPerWord> positions;
-  std::array<std::byte, (kMaxListed + kMaxListedPerWord) * sizeof(std::uint64_t)> values;
+  std::array<std::uint64_t, kTileElements / 64> bits{};
+  std::array<std::uint16_t, kMaxListed + kMaxListedPerWord> positions{};
+  std::array<std::byte, (kMaxListed + kMaxListedPerWord) * sizeof(std::uint64_t)> values{};
 
   void note_unlisted(std::uint32_t position) {
     bits[position / 64] |= std::uint64_t{1} << (position % 64);
@@ -46,7 +46,7 @@ struct Changes {
 struct StripScratch {
   std::array<Changes, kMaxStripPieces> changes;
   /// A row of a strided view, gathered and cast.
-  std::array<std::byte, kMaxStripWidth * sizeof(std::uint64_t)> row;
+  std::array<std::byte, kMaxStripWidth * sizeof(std::uint64_t)> row{};
 };
 
 /// Fills `scratch.changes`, updates the baseline, and starts fetching `next`. Returns whether an

@@ -82,8 +82,9 @@ std::vector<StoredTensor> list_file(const fs::path& file) {
                           file.string());
   }
   const auto header_bytes = std::bit_cast<std::uint64_t>(start);
-  if (header_bytes > kMaxHeaderBytes)
+  if (header_bytes > kMaxHeaderBytes) {
     fail<CheckpointError>("{} is not a safetensors file", file.string());
+  }
   if (file_bytes < start.size() + header_bytes) {
     fail<CheckpointError>("{} is cut off inside its header, at {} bytes; fetch it again",
                           file.string(), file_bytes);
@@ -150,8 +151,9 @@ std::vector<StoredTensor> list_folder(const fs::path& folder) {
   }
   // The order in which transformers looks.
   if (fs::exists(folder / "model.safetensors")) return list_file(folder / "model.safetensors");
-  if (const fs::path index = folder / "model.safetensors.index.json"; fs::exists(index))
+  if (const fs::path index = folder / "model.safetensors.index.json"; fs::exists(index)) {
     return list_indexed(index);
+  }
   if (indexes.size() == 1) return list_indexed(indexes.front());
   if (files.empty()) {
     fail<CheckpointError>("{} has no .safetensors file{}", folder.string(),

@@ -77,8 +77,9 @@ Command add_bench(CLI::App& program) {
       ->capture_default_str();
 
   return {app, [options, model] {
-            if (*model && options->model.empty())
+            if (*model && options->model.empty()) {
               fail<UsageError>("--model is empty; give a folder");
+            }
             if (!(options->learning_rate >= 0 && options->learning_rate <= 1)) {
               fail<UsageError>("--lr is {}; give a rate from 0 to 1, such as 1e-6",
                                options->learning_rate);

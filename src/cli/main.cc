@@ -29,8 +29,9 @@ int run(int argc, char** argv, bool as_json) {
   program.set_version_flag("--version", "weightwire " + std::string(library_version()));
   program.require_subcommand(0, 1);
   const std::vector<Command> commands = {add_bench(program)};
-  for (const Command& command : commands)
+  for (const Command& command : commands) {
     command.app->add_flag("--json")->description("Print one JSON object to stdout");
+  }
   try {
     program.parse(argc, argv);
   } catch (const CLI::Success& asked) {

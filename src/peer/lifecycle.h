@@ -63,8 +63,9 @@ class Lifecycle {
 
  private:
   void require_unstarted(const char* call) const {
-    if (runtime_ || closed_)
+    if (runtime_ || closed_) {
       fail<UsageError>("{} was called after {}", call, closed_ ? "close()" : "start()");
+    }
   }
 
   net::Address address_;

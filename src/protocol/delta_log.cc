@@ -63,8 +63,9 @@ void DeltaLog::drop_oldest() {
 }
 
 PassSpace DeltaLog::begin_pass(std::int64_t step) {
-  if (deltas_.empty())
+  if (deltas_.empty()) {
     ring_start_ = first_manifest_ = 0;  // the start is the likeliest to be cached
+  }
   const std::size_t pieces = manifests_.size() / max_deltas_;
   const std::size_t manifest = (first_manifest_ + deltas_.size()) % max_deltas_;
   // No engine holds what the first step is compared with, so its records would serve nobody.

@@ -104,8 +104,9 @@ void Feed::hand_back_unused() {
 std::optional<Shipment> Feed::take_shipment(std::size_t most_at_once) {
   const auto is_taken = [](const Parcel& parcel) { return parcel.taken; };
   if (std::cmp_greater_equal(std::count_if(parcels_.begin(), parcels_.end(), is_taken),
-                             most_at_once))
+                             most_at_once)) {
     return std::nullopt;
+  }
   for (Parcel& parcel : parcels_) {
     if (parcel.taken || !parcel.grant || !parcel.plan) continue;
     if (parcel.plan->origin() == ChunkPlan::Origin::kBaseline) {

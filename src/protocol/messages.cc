@@ -73,8 +73,9 @@ void write_layout(const Layout& layout, WireTensors& tensors, std::vector<wire::
                       .shape = tensor.shape,
                       .dtype = static_cast<std::uint8_t>(tensor.dtype)}));
   }
-  for (const Slab& slab : layout.slabs)
+  for (const Slab& slab : layout.slabs) {
     slabs.emplace_back(to_wire(slab.rect), slab.tensor, slab.storage);
+  }
 }
 
 Layout read_layout(const WireTensors& tensors, const std::vector<wire::Slab>& slabs) {

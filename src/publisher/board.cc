@@ -41,8 +41,9 @@ void Board::on_diffed(std::int64_t step, std::uint64_t changed_elements) {
 void Board::on_verdict(const wire::VerdictT& verdict) {
   const std::lock_guard lock(mutex_);
   if (verdict.problem.empty()) committed_ = verdict.step;
-  if (undecided_.empty() || undecided_.front()->step != verdict.step)
+  if (undecided_.empty() || undecided_.front()->step != verdict.step) {
     return;  // this rank skipped it
+  }
   undecided_.front()->verdict = verdict;
   undecided_.pop_front();
   changed_.notify_all();
@@ -123,8 +124,9 @@ Outcome Board::outcome_of(const Step& step) const {
 
 std::string Board::describe_wait(const Step& step, Stage until,
                                  std::optional<int> min_replicas) const {
-  if (!step.changed_elements)
+  if (!step.changed_elements) {
     return "is not committed: its pass has not ended on this rank's stream";
+  }
   if (!step.verdict) return "is not committed: another trainer rank has not published it";
   std::vector<std::string> behind;
   for (const auto& [name, replica] : replicas_) {

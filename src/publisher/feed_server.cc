@@ -67,8 +67,9 @@ void FeedServer::subscribe(LinkId id, const wire::SubscribeT& request) {
   }
   std::vector<Request> requests;
   requests.reserve(request.requests.size());
-  for (const wire::Request& each : request.requests)
+  for (const wire::Request& each : request.requests) {
     requests.push_back({each.slab(), from_wire(each.window())});
+  }
   link.start_feed = [this, id, pieces = FeedPieces(encoder_.pieces(), requests),
                      have = request.have,
                      chunk_bytes = std::min(request.max_chunk_bytes, encoder_.slot_bytes())] {

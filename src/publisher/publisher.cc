@@ -15,8 +15,9 @@ Ticket::Ticket(std::shared_ptr<const Impl> impl) : impl_(std::move(impl)) {}
 std::int64_t Ticket::step() const { return impl_->step->step; }
 
 Outcome Ticket::wait(Stage until, Seconds timeout, std::optional<int> min_replicas) const {
-  if (min_replicas && *min_replicas < 0)
+  if (min_replicas && *min_replicas < 0) {
     fail<UsageError>("min_replicas is {}, below zero", *min_replicas);
+  }
   return impl_->board->wait(*impl_->step, until, timeout, min_replicas);
 }
 

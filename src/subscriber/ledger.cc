@@ -254,8 +254,9 @@ std::string Ledger::describe_sync() const {
   }
   if (stats_.transport.empty()) return fmt::format("some ranks of {} have not started", trainer_);
   if (!latest_) return fmt::format("{} has committed no step yet", trainer_);
-  if (!sync_->target)
+  if (!sync_->target) {
     return fmt::format("{} has not yet committed the step that it is publishing", trainer_);
+  }
   if (latest_->step < *sync_->target) {
     return fmt::format("{} has committed step {}, and not yet step {}", trainer_, latest_->step,
                        *sync_->target);
@@ -319,8 +320,9 @@ State Ledger::state() const {
 SubscriberStats Ledger::stats() const {
   const std::lock_guard lock(mutex_);
   SubscriberStats stats = stats_;
-  if (const std::optional<Failure>& error = stopped_ ? stopped_ : last_error_)
+  if (const std::optional<Failure>& error = stopped_ ? stopped_ : last_error_) {
     stats.last_error = error->message;
+  }
   return stats;
 }
 

@@ -134,8 +134,9 @@ std::optional<Update> SubscriberRuntime::install(Stream stream) {
 
 Update SubscriberRuntime::install(const Version& version, Stream stream) {
   backend_->require_not_capturing(stream);
-  if (Batches batches = ledger_.take_through(version); !batches.empty())
+  if (Batches batches = ledger_.take_through(version); !batches.empty()) {
     apply(std::move(batches), stream);
+  }
   return ledger_.report();
 }
 

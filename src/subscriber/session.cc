@@ -110,8 +110,9 @@ void Session::open_links(const wire::PlanT& plan) {
         return lists(source.gpu_transports, transport_) && source.process != process_id();
       });
   transport_note_ = inlet.transport->description();
-  if (staging.on_gpu())
+  if (staging.on_gpu()) {
     transport_note_ += gpu_to_gpu ? ", GPU to GPU" : ", GPU data through pinned host memory";
+  }
   if (!passed_over.empty()) transport_note_ += fmt::format(" ({})", passed_over);
 
   std::vector<Tier> tiers = {staging.on_gpu() ? Tier::kHost : Tier::kDevice};

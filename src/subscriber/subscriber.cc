@@ -22,8 +22,9 @@ class Subscriber::Impl : public Lifecycle<SubscriberOptions, SubscriberRuntime> 
 };
 
 Subscriber::Subscriber(const std::string& address, SubscriberOptions options) {
-  if (options.replica.size() > kMaxNameBytes)
+  if (options.replica.size() > kMaxNameBytes) {
     fail<UsageError>("the replica name has more than {} bytes", kMaxNameBytes);
+  }
   if (options.replica.empty() && options.world_size > 1) {
     fail<UsageError>("a replica of several ranks needs a name; set the same `replica` on each");
   }

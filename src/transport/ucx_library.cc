@@ -92,8 +92,9 @@ UcxLibrary load() {
 }  // namespace
 
 void UcxLibrary::check(ucs_status_t status, const char* what) const {
-  if (status != UCS_OK)
+  if (status != UCS_OK) {
     fail<TransportError>("{}: {}: {}", version, what, ucs_status_string(status));
+  }
 }
 
 const UcxLibrary& ucx() {

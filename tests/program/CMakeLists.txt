@@ -1,5 +1,5 @@
 # One CTest test for each method, so that they run side by side and each is skipped by itself.
-file(GLOB files CONFIGURE_DEPENDS test_*.py)
+file(GLOB files test_*.py)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${files})
 foreach(file IN LISTS files)
   file(STRINGS ${file} lines REGEX "^(class |    def test_)")

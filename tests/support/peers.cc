@@ -71,8 +71,9 @@ Ticket Trainer::publish(std::int64_t step) {
 Engine::Engine(const Model& model, const std::string& address, Device device,
                SubscriberOptions options)
     : Engine(Empty{}, model, device, address, std::move(options)) {
-  for (std::size_t i = 0; i < model.size(); ++i)
+  for (std::size_t i = 0; i < model.size(); ++i) {
     add(i, model[i].served, Box::whole(model[i].shape));
+  }
   subscriber.start();
 }
 

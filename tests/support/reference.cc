@@ -34,8 +34,9 @@ Format format_of(DType dtype) {
 
 std::uint64_t read_number(std::span<const std::byte> bytes, std::size_t at, std::size_t size) {
   std::uint64_t number = 0;
-  for (std::size_t i = size; i-- > 0;)
+  for (std::size_t i = size; i-- > 0;) {
     number = number * 256 + std::to_integer<std::uint64_t>(bytes[at + i]);
+  }
   return number;
 }
 

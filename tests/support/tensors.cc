@@ -91,8 +91,9 @@ Held::Held(Device device, DType dtype, Shape global_shape, Box box, Random* scra
   };
   std::vector<std::size_t> order(box_.shape.size());
   std::iota(order.rbegin(), order.rend(), 0);
-  if (sometimes(0.2) && !order.empty())
+  if (sometimes(0.2) && !order.empty()) {
     std::swap(order.front(), order[scramble->bits() % order.size()]);
+  }
   std::int64_t span = sometimes(0.1) ? 2 : 1;
   std::int64_t first = 0;
   for (const std::size_t d : order) {
@@ -103,8 +104,9 @@ Held::Held(Device device, DType dtype, Shape global_shape, Box box, Random* scra
   }
   const std::size_t margin = 64 + (sometimes(0.3) ? scramble->between(1, 17) : 0);
   memory_ = backend_of(device)->allocate(span * dtype_size(dtype) + 2 * margin);
-  if (elements_of(box_.shape) != 0)
+  if (elements_of(box_.shape) != 0) {
     tensor_.data = memory_.data() + margin + first * dtype_size(dtype);
+  }
   const std::vector<std::byte> poison(memory_.size(), kPoison);
   backend_of(device)->copy(memory_.data(), poison.data(), poison.size());
 }
