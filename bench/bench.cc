@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <thread>
 
 #include "base/format.h"
@@ -38,6 +39,8 @@ Samples field(const std::vector<Json>& answers, const char* key) {
 double least(const Samples& values) { return *std::min_element(values.begin(), values.end()); }
 double most(const Samples& values) { return *std::max_element(values.begin(), values.end()); }
 
+double sum(const Samples& values) { return std::accumulate(values.begin(), values.end(), 0.0); }
+
 struct Interval {
   double began;
   double ended;
@@ -58,7 +61,7 @@ class Conductor {
     open_dense();
     repeat("dense", [this] { time_dense(); });
     // Dense transfers carry the right bytes only between whole models.
-    if (options_.trainers == 1 && options_.engines == 1) verify();
+    if (fleet_.trainers().size() == 1 && options_.engines.ranks() == 1) verify();
     return report();
   }
 
@@ -78,7 +81,7 @@ class Conductor {
                {{"address", trainer_.at("address")}});
     progress_(options_.density ? "filling the weights"
                                : "filling the weights and warming up AdamW");
-    const double density = count_changes(fleet_.ask(trainers, "prepare")) / elements();
+    const double density = sum(field(fleet_.ask(trainers, "prepare"), "changed")) / elements();
 
     progress_("first load");
     fleet_.ask(fleet_.engines(), "start",
@@ -93,14 +96,10 @@ class Conductor {
 
   [[nodiscard]] double elements() const { return static_cast<double>(fleet_.model().elements()); }
 
-  static double count_changes(const std::vector<Json>& trainers) {
-    double changed = 0;
-    for (const double each : field(trainers, "changed")) changed += each;
-    return changed;
-  }
-
   void train() {
-    changed_ += count_changes(fleet_.ask(fleet_.trainers(), "train"));
+    const std::vector<Json> trainers = fleet_.ask(fleet_.trainers(), "train");
+    changed_ += sum(field(trainers, "changed"));
+    held_ += sum(field(trainers, "held"));
     ++updates_;
   }
 
@@ -123,7 +122,10 @@ class Conductor {
   double slowest_alone(const Fleet::Group& group, const char* verb,
                        const Json& request = Json::object()) {
     Samples each;
-    for (Child* child : group) each.push_back(fleet_.ask({child}, verb, request).front().at("ms"));
+    for (Child* child : group) {
+      each.push_back(fleet_.ask({child}, verb, request).front().at("ms"));
+      if (child != group.back() && verb == std::string_view("publish")) fleet_.ask({child}, "rest");
+    }
     return most(each);
   }
 
@@ -151,7 +153,7 @@ class Conductor {
     train();
     // Long enough for a few decode steps, each of which reads about half of what a copy moves.
     const std::chrono::duration<double, std::milli> rest(
-        20 + 2.5 * percentile(copy_ms_, 0.5) * options_.replicas * options_.trainers);
+        20 + 2.5 * percentile(copy_ms_, 0.5) * options_.replicas * options_.trainers.ranks());
     const double rest_began = now_ms();
     std::this_thread::sleep_for(rest);
     const double began = publish();
@@ -226,13 +228,17 @@ class Conductor {
         {"model", options_.model.empty() ? "built-in" : options_.model},
         {"model_bytes", fleet_.model().bytes()},
         {"tensors", fleet_.model().tensors().size()},
-        {"trainers", options_.trainers},
-        {"engines", options_.engines},
+        {"experts", fleet_.model().experts()},
+        {"baseline", options_.baseline},
+        {"trainers", options_.trainers.ranks()},
+        {"trainer_layout", options_.trainers.text()},
+        {"engines", options_.engines.ranks()},
+        {"engine_layout", options_.engines.text()},
         {"replicas", options_.replicas},
         {"steps", options_.steps},
         {"updates_checked", updates_},
         {"density", changed_ / updates_ / elements()},
-        {"bytes_per_change", changed_ == 0 ? Json() : Json(rounded(bytes_per_replica / changed_))},
+        {"bytes_per_change", changed_ == 0 ? Json() : Json(rounded(bytes_per_replica / held_))},
         {"bytes_per_update", std::llround(bytes_per_replica / updates_)},
         {"copy_ms", percentile(copy_ms_, 0.5)},
         {"publish_ms", summary(publish_ms_)},
@@ -264,6 +270,7 @@ class Conductor {
   bool exact_ = true;
   int updates_ = 0;
   double changed_ = 0;
+  double held_ = 0;
   double bytes_received_ = 0;
   double first_load_ms_ = 0;
   std::size_t decode_steps_ = 0;

@@ -14,6 +14,11 @@ using Progress = std::function<void(const std::string& line)>;
 /// Forks, so the caller must have no other thread. Returns the report.
 Json run(const Options& options, const Progress& progress);
 
+/// Such as "2 ranks".
+std::string counted(const Json& count, const char* thing);
+/// The ranks of a report or of a plan, in a line.
+std::string format_ranks(const Json& report);
+
 /// The report as a table for people.
 std::string format_report(const Json& report);
 

@@ -12,7 +12,7 @@
 
 namespace weightwire::bench {
 
-using ElementStep = std::variant<Initialise, AdamW, Nudge>;
+using ElementStep = std::variant<Initialise, AdamW, Nudge, Widen>;
 
 /// Every function returns once its work has ended on the device.
 class Compute {

@@ -30,9 +30,7 @@ __global__ void sum_weights(const uint4* weights, std::uint64_t count, unsigned 
     sum += decode_term(first, words.x) + decode_term(first + 1, words.y) +
            decode_term(first + 2, words.z) + decode_term(first + 3, words.w);
   }
-  for (std::uint32_t lanes = cuda::kWarp / 2; lanes > 0; lanes /= 2) {
-    sum += __shfl_xor_sync(cuda::kAllLanes, sum, lanes);
-  }
+  sum = cuda::sum_over_warp(sum);
   if (threadIdx.x % cuda::kWarp == 0) atomicAdd(result, sum);
 }
 

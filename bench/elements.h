@@ -80,6 +80,17 @@ struct Nudge {
   }
 };
 
+/// Gives the masters the weights' values.
+struct Widen {
+  float* masters;
+  const std::uint16_t* weights;
+
+  WW_HOST_DEVICE void operator()(std::uint64_t i) const {
+    const std::uint32_t bits = std::uint32_t{weights[i]} << 16;
+    memcpy(masters + i, &bits, sizeof bits);
+  }
+};
+
 /// A decode step is the sum of these. Like a real one at batch size 1, it is bound by reading every
 /// weight, and its result depends on each weight and its place.
 WW_HOST_DEVICE std::uint32_t decode_term(std::uint32_t index, std::uint32_t word) {

@@ -18,8 +18,8 @@ class Engine {
         replica_(replica),
         number_(number),
         metadata_(metadata),
-        rank_(setting, setting.model.engine_arena(number, options_.engines),
-              options_.trainers + replica * options_.engines + number) {}
+        rank_(setting, Arena(setting.model, options_.engines, number),
+              options_.trainers.ranks() + replica * options_.engines.ranks() + number) {}
 
   void run(Pipe& pipe) {
     const Handlers handlers = {
@@ -44,7 +44,7 @@ class Engine {
   Json start(const Json& request) {
     SubscriberOptions options{.replica = fmt::format("engine-{}", replica_),
                               .rank = number_,
-                              .world_size = options_.engines,
+                              .world_size = options_.engines.ranks(),
                               .transport = options_.transport,
                               .threads = options_.threads,
                               .peer_timeout = kPatience};
@@ -53,7 +53,7 @@ class Engine {
     const std::size_t bytes = rank_.arena.bytes;
     const double update =
         request.at("density").get<double>() * static_cast<double>(bytes) / 2 * kMostBytesPerChange;
-    if (update > 0.7 * static_cast<double>(default_budget(bytes))) {
+    if (options_.baseline == "none" || update > 0.7 * static_cast<double>(default_budget(bytes))) {
       options.device_budget = bytes + bytes / 8 + 16 * kMiB;
     }
     subscriber_.emplace(request.at("address"), options);
@@ -109,9 +109,10 @@ class Engine {
 
   Json verify() {
     std::atomic<bool> equal = true;
-    rank_.beside_mirror([&](std::span<const std::byte> ours, const std::byte* mirror) {
-      if (std::memcmp(ours.data(), mirror, ours.size()) != 0) equal = false;
-    });
+    rank_.beside_mirror(
+        [&](const Share& /*share*/, std::span<const std::byte> ours, const std::byte* mirror) {
+          if (std::memcmp(ours.data(), mirror, ours.size()) != 0) equal = false;
+        });
     // Every decode step of this version must give what these very bytes give.
     if (decoding_) results_[live_step()].insert(rank_.compute->decode(rank_.weights.bytes()));
     return {{"equal", equal.load()}, {"step", live_step()}};
@@ -126,7 +127,7 @@ class Engine {
   }
 
   Json open_dense() {
-    dense_.emplace(rank_, subscriber_->stats().transport, options_.trainers);
+    dense_.emplace(rank_, subscriber_->stats().transport, options_.trainers.ranks());
     return {{"lanes", dense_->describe()}};
   }
 

@@ -15,7 +15,9 @@ void require_memory(const Options& options, const Model& model) {
       static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
   // The mirror; then weights, baseline and copy; AdamW's three states; each replica's weights.
   const std::size_t copies =
-      options.device != "cpu" ? 1 : 4 + (options.density ? 0 : 6) + options.replicas;
+      options.device != "cpu"
+          ? 1
+          : 2 + (options.density ? 2 : 8) * options.trainers.dp + options.replicas;
   if (model.bytes() <= installed / copies) return;
   fail<MemoryError>("this run needs over {} of memory, and the host has {}; use a smaller model{}",
                     format_size(model.bytes() * copies), format_size(installed),
@@ -34,13 +36,19 @@ std::string default_device() {
 }  // namespace
 
 Fleet::Fleet(const Options& options) : setting_{options, Model(options), {}} {
+  constexpr int kMostProcesses = 256;
+  if (options.trainers.ranks() + options.replicas * options.engines.ranks() > kMostProcesses) {
+    fail<UsageError>(
+        "the bench runs a process for each rank, and {} at most; try `weightwire plan`",
+        kMostProcesses);
+  }
   if (options.device.empty()) setting_.options.device = default_device();
   require_memory(setting_.options, setting_.model);
   mirror_ = allocate_shared(setting_.model.bytes());
   setting_.mirror = mirror_.bytes();
   metadata_ = allocate_shared(options.replicas * sizeof(StepMetadata));
 
-  for (int rank = 0; rank < options.trainers; ++rank) {
+  for (int rank = 0; rank < options.trainers.ranks(); ++rank) {
     trainers_.push_back(
         &children_.emplace_back(fmt::format("trainer rank {}", rank),
                                 [&](Pipe& pipe) { run_trainer(setting_, rank, pipe); }));
@@ -50,8 +58,8 @@ Fleet::Fleet(const Options& options) : setting_{options, Model(options), {}} {
     pthread_barrierattr_t shared;
     pthread_barrierattr_init(&shared);
     pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
-    pthread_barrier_init(&metadata.barrier, &shared, options.engines);
-    for (int rank = 0; rank < options.engines; ++rank) {
+    pthread_barrier_init(&metadata.barrier, &shared, options.engines.ranks());
+    for (int rank = 0; rank < options.engines.ranks(); ++rank) {
       engines_.push_back(&children_.emplace_back(
           fmt::format("engine-{} rank {}", replica, rank),
           [&](Pipe& pipe) { run_engine(setting_, replica, rank, metadata, pipe); }));

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "base/units.h"
+#include "parallelism.h"
 
 namespace weightwire::bench {
 
@@ -13,16 +14,22 @@ struct Options {
   /// Empty for the built-in model.
   std::string model;
   std::size_t size = 256 * kMiB;
+  /// Of the built-in model. 0 leaves each to its size, or for `experts` makes it dense.
+  int layers = 0;
+  int experts = 0;
+  int tensors = 0;
+  double touched = 0.5;
   /// Empty for AdamW.
   std::optional<double> density;
   double learning_rate = 1e-6;
-  int trainers = 1;
-  int engines = 1;
+  Parallelism trainers{Parallelism::Side::kTrainer};
+  Parallelism engines{Parallelism::Side::kEngine};
   int replicas = 1;
   /// "cpu", "cuda", or empty to take a GPU if there is one.
   std::string device;
   std::string transport = "auto";
   std::string codec = "fast";
+  std::string baseline = "device";
   int steps = 10;
   int threads = 0;
   std::string address = "127.0.0.1:0";

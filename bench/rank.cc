@@ -30,7 +30,7 @@ Tensor Rank::tensor_of(const Share& share) const {
 }
 
 void Rank::beside_mirror(
-    const std::function<void(std::span<const std::byte>, std::byte*)>& visit) const {
+    const std::function<void(const Share&, std::span<const std::byte>, std::byte*)>& visit) const {
   std::vector<std::byte> downloaded;
   for (const Share& share : arena.shares) {
     const std::byte* ours = weights.data() + share.arena_offset;
@@ -45,7 +45,7 @@ void Rank::beside_mirror(
     pool_.for_each(share.runs * parts, [&](std::size_t task, int /*thread*/) {
       const std::size_t run = task / parts;
       const std::size_t at = task % parts * kPart;
-      visit({ours + run * share.run_bytes + at, std::min(kPart, share.run_bytes - at)},
+      visit(share, {ours + run * share.run_bytes + at, std::min(kPart, share.run_bytes - at)},
             mirror + run * share.run_stride + at);
     });
   }

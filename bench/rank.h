@@ -7,10 +7,10 @@
 #include <span>
 #include <string>
 
+#include "arena.h"
 #include "base/threads.h"
 #include "compute.h"
 #include "device/backend.h"
-#include "model.h"
 #include "options.h"
 #include "process.h"
 
@@ -35,10 +35,10 @@ class Rank {
 
   [[nodiscard]] Tensor tensor_of(const Share& share) const;
 
-  /// Calls visit(ours, mirror), on several threads, for each run of bytes that this rank holds.
-  /// Both are host memory, and a run fits in the cache.
+  /// Calls visit(share, ours, mirror), on several threads, for each run of bytes that this rank
+  /// holds. Both are host memory, and a run fits in the cache.
   void beside_mirror(
-      const std::function<void(std::span<const std::byte>, std::byte*)>& visit) const;
+      const std::function<void(const Share&, std::span<const std::byte>, std::byte*)>& visit) const;
 
   const Setting& setting;
   const Arena arena;

@@ -7,11 +7,20 @@ namespace {
 std::string text_of(const Json& value) { return value.get<std::string>(); }
 std::string size_of(const Json& value) { return format_size(value.get<std::size_t>()); }
 
+}  // namespace
+
 std::string counted(const Json& count, const char* thing) {
   return fmt::format("{} {}{}", count.get<int>(), thing, count == 1 ? "" : "s");
 }
 
-}  // namespace
+std::string format_ranks(const Json& report) {
+  const auto degrees = [&](const char* key) {
+    return report.at(key) == "1" ? "" : fmt::format(" ({})", text_of(report.at(key)));
+  };
+  return fmt::format("{}{} to {} of {}{}", counted(report.at("trainers"), "trainer rank"),
+                     degrees("trainer_layout"), counted(report.at("replicas"), "replica"),
+                     counted(report.at("engines"), "rank"), degrees("engine_layout"));
+}
 
 std::string format_report(const Json& report) {
   const Json& memory = report.at("memory");
@@ -23,9 +32,7 @@ std::string format_report(const Json& report) {
   line("model", fmt::format("{}: {} in {}, on {}", text_of(report.at("model")),
                             size_of(report.at("model_bytes")),
                             counted(report.at("tensors"), "tensor"), text_of(report.at("device"))));
-  line("ranks", fmt::format("{} to {} of {}", counted(report.at("trainers"), "trainer rank"),
-                            counted(report.at("replicas"), "replica"),
-                            counted(report.at("engines"), "rank")));
+  line("ranks", format_ranks(report));
   line("transport", fmt::format("{}: {}", text_of(report.at("transport")),
                                 text_of(report.at("transport_note"))));
   line("update",

@@ -1,5 +1,6 @@
 #include <atomic>
 #include <cstring>
+#include <thread>
 
 #include "dense.h"
 #include "roles.h"
@@ -14,7 +15,7 @@ class Trainer {
   Trainer(const Setting& setting, int number)
       : options_(setting.options),
         number_(number),
-        rank_(setting, setting.model.trainer_arena(number, options_.trainers), number) {}
+        rank_(setting, Arena(setting.model, options_.trainers, number), number) {}
 
   Handlers handlers() {
     return {
@@ -26,6 +27,7 @@ class Trainer {
            return Json{{"ms", rank_.compute->fastest_copy(copy_.data(), rank_.weights.bytes())}};
          }},
         {"publish", [this](const Json& request) { return publish(request.at("step")); }},
+        {"rest", [this](const Json&) { return rest(); }},
         {"wait", [this](const Json& request) { return wait(request.at("until")); }},
         {"open_dense", [this](const Json& request) { return open_dense(request); }},
         {"send_dense", [this](const Json&) { return send_dense(); }},
@@ -34,15 +36,21 @@ class Trainer {
 
  private:
   Json start(const std::string& address) {
-    publisher_.emplace(address, PublisherOptions{.rank = number_,
-                                                 .world_size = options_.trainers,
-                                                 .transport = options_.transport,
-                                                 .threads = options_.threads,
-                                                 .peer_timeout = kPatience});
-    for (const Share& share : rank_.arena.shares) {
-      publisher_->add(share.of->tensor.name, rank_.tensor_of(share),
-                      {.global_shape = share.of->tensor.shape, .offset = share.offset});
+    publisher_.emplace(
+        address, PublisherOptions{.rank = number_,
+                                  .world_size = options_.trainers.ranks(),
+                                  .transport = options_.transport,
+                                  .baseline = options_.baseline == "host"   ? Baseline::kHost
+                                              : options_.baseline == "none" ? Baseline::kNone
+                                                                            : Baseline::kDevice,
+                                  .threads = options_.threads,
+                                  .peer_timeout = kPatience});
+    const bool lends = options_.baseline == "lent";
+    if (lends || !options_.density) {
+      masters_ = rank_.backend->allocate(2 * rank_.arena.trained_bytes);
     }
+    if (lends) lent_ = rank_.backend->allocate(rank_.arena.trained_bytes);
+    for (const Share& share : rank_.arena.shares) declare(share, lends && share.of->trained());
     publisher_->start();
     const PublisherStats stats = publisher_->stats();
     return {{"address", publisher_->address()},
@@ -51,8 +59,25 @@ class Trainer {
             {"extra_bytes", stats.device_bytes}};
   }
 
+  void declare(const Share& share, bool lends) {
+    const LogicalTensor& whole = share.of->tensor;
+    Tensor tensor = rank_.tensor_of(share);
+    PublishAs as{.global_shape = whole.shape,
+                 .offset = share.offset,
+                 .serve_as = whole.dtype,
+                 .experts = whole.experts};
+    if (lends) {
+      // Not the bench's own bf16 weights, which stay the independent cast.
+      as.lent = tensor;
+      as.lent->data = lent_.data() + share.arena_offset;
+      tensor.data = masters_.data() + 2 * share.arena_offset;
+      tensor.dtype = DType::kFloat32;
+    }
+    publisher_->add(whole.name, tensor, as);
+  }
+
   Json prepare() {
-    training_.emplace(rank_, number_);
+    training_.emplace(rank_, masters_.as<float>(), number_ % options_.trainers.in_copy());
     if (number_ == 0) copy_ = rank_.backend->allocate(rank_.weights.size());
     refresh_mirror();
     return train();
@@ -60,21 +85,36 @@ class Trainer {
 
   Json train() {
     training_->step();
-    return {{"changed", refresh_mirror()}};
+    return refresh_mirror();
   }
 
-  // Returns the 16-bit words that have changed. Only bfloat16 tensors ever do.
-  std::uint64_t refresh_mirror() {
+  // Counts the 16-bit words that have changed, in the model and in all of a replica's ranks. Only
+  // bfloat16 tensors ever do.
+  Json refresh_mirror() {
+    if (number_ >= options_.trainers.in_copy()) return {{"changed", 0}, {"held", 0}};
     std::atomic<std::uint64_t> changed = 0;
-    rank_.beside_mirror([&](std::span<const std::byte> ours, std::byte* mirror) {
+    std::atomic<std::uint64_t> held = 0;
+    rank_.beside_mirror([&](const Share& share, std::span<const std::byte> ours,
+                            std::byte* mirror) {
       std::uint16_t in_run = 0;
       for (std::size_t i = 0; i < ours.size() / 2; ++i) {
         in_run += load<std::uint16_t>(&ours[2 * i]) != load<std::uint16_t>(mirror + 2 * i) ? 1 : 0;
       }
       changed += in_run;
+      held += std::uint64_t{in_run} * engine_copies_of(*share.of, options_.engines);
       std::memcpy(mirror, ours.data(), ours.size());
     });
-    return changed;
+    return {{"changed", changed.load()}, {"held", held.load()}};
+  }
+
+  // Until this rank has stopped sending.
+  Json rest() {
+    std::uint64_t before = 0;
+    do {
+      before = publisher_->stats().bytes_sent;
+      std::this_thread::sleep_for(std::chrono::milliseconds(40));
+    } while (publisher_->stats().bytes_sent != before);
+    return Json::object();
   }
 
   Json publish(std::int64_t step) {
@@ -105,6 +145,8 @@ class Trainer {
   const Options& options_;
   int number_;
   Rank rank_;
+  Buffer masters_;
+  Buffer lent_;
   std::optional<Training> training_;
   Buffer copy_;
   std::optional<Publisher> publisher_;

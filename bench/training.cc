@@ -1,7 +1,11 @@
 #include "training.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <bit>
+
+#include "checkpoint/file.h"
 
 namespace weightwire::bench {
 namespace {
@@ -20,19 +24,20 @@ float float_at(const std::byte* elements, std::size_t index, DType dtype) {
 
 }  // namespace
 
-Training::Training(const Rank& rank, int rank_number)
+Training::Training(const Rank& rank, float* masters, int seed)
     : rank_(rank),
       elements_(rank.arena.trained_bytes / 2),
-      seeds_(static_cast<std::uint64_t>(rank_number) << 32) {
+      seeds_(static_cast<std::uint64_t>(seed) << 32),
+      masters_(masters) {
   const Options& options = rank.setting.options;
   if (!options.density) {
-    for (Buffer* state : {&masters_, &momentum_, &variance_}) {
+    for (Buffer* state : {&momentum_, &variance_}) {
       *state = rank.backend->allocate(elements_ * sizeof(float));
     }
   }
   if (options.model.empty()) {
-    rank.compute->for_each(
-        elements_, Initialise{masters_.as<float>(), rank.weights.as<std::uint16_t>(), next_seed()});
+    rank.compute->for_each(elements_,
+                           Initialise{masters_, rank.weights.as<std::uint16_t>(), next_seed()});
   } else {
     for (const Share& share : rank.arena.shares) load(share);
   }
@@ -47,7 +52,13 @@ void Training::load(const Share& share) {
   const std::size_t stored_size = dtype_size(stored.tensor.dtype);
   const std::size_t count = share.bytes() / served_size;
   std::vector<std::byte> bytes(count * stored_size);
-  read_tensor(stored, share.first_byte / served_size * stored_size, bytes);
+  const File file(stored.file, O_RDONLY);
+  const std::size_t run_bytes = share.run_bytes / served_size * stored_size;
+  for (std::size_t run = 0; run < share.runs; ++run) {
+    const std::size_t first = (share.first_byte + run * share.run_stride) / served_size;
+    file.read(stored.offset + first * stored_size,
+              std::span(bytes).subspan(run * run_bytes, run_bytes));
+  }
   std::byte* weights = rank_.weights.data() + share.arena_offset;
   if (!share.of->trained()) return rank_.backend->copy(weights, bytes.data(), bytes.size());
 
@@ -58,28 +69,46 @@ void Training::load(const Share& share) {
     served[i] = round_to_bfloat16(masters[i]);
   }
   rank_.backend->copy(weights, served.data(), share.bytes());
-  if (masters_.size() != 0) {
-    rank_.backend->copy(masters_.data() + 2 * share.arena_offset, masters.data(),
-                        2 * share.bytes());
+  if (masters_ != nullptr) {
+    rank_.backend->copy(masters_ + share.arena_offset / 2, masters.data(), 2 * share.bytes());
   }
 }
 
+// Alike on all ranks. An expert that no token reached has no gradient.
+bool Training::is_touched(const ModelTensor& tensor) const {
+  if (!tensor.expert) return true;
+  const std::uint64_t draw =
+      mix(mix(steps_) + (std::uint64_t{1} << 32) * tensor.layer.value_or(0) + *tensor.expert);
+  return static_cast<double>(draw >> 11) < rank_.setting.options.touched * 0x1p53;
+}
+
 void Training::step() {
-  const Options& options = rank_.setting.options;
-  auto* weights = rank_.weights.as<std::uint16_t>();
   ++steps_;
+  std::size_t first = 0;
+  for (const Share& share : rank_.arena.shares) {
+    if (!share.of->trained() || is_touched(*share.of)) continue;
+    step(first, share.arena_offset / 2 - first);
+    first = (share.arena_offset + share.bytes()) / 2;
+  }
+  step(first, elements_ - first);
+}
+
+void Training::step(std::size_t first, std::size_t count) {
+  if (count == 0) return;
+  const Options& options = rank_.setting.options;
+  auto* weights = rank_.weights.as<std::uint16_t>() + first;
   if (options.density) {
     rank_.compute->for_each(
-        elements_,
-        Nudge{weights, next_seed(), static_cast<std::uint32_t>(*options.density * 0x1p31)});
+        count, Nudge{weights, next_seed(), static_cast<std::uint32_t>(*options.density * 0x1p31)});
+    if (masters_ != nullptr) rank_.compute->for_each(count, Widen{masters_ + first, weights});
     return;
   }
   const auto unbias = [this](double beta) {
     return static_cast<float>(1 / (1 - std::pow(beta, steps_)));
   };
   rank_.compute->for_each(
-      elements_,
-      AdamW{masters_.as<float>(), momentum_.as<float>(), variance_.as<float>(), weights,
+      count,
+      AdamW{masters_ + first, momentum_.as<float>() + first, variance_.as<float>() + first, weights,
             next_seed(), static_cast<float>(options.learning_rate), unbias(0.9), unbias(0.999)});
 }
 

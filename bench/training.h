@@ -8,20 +8,24 @@ namespace weightwire::bench {
 /// or by a uniform share.
 class Training {
  public:
-  /// Includes AdamW's warm-up.
-  Training(const Rank& rank, int rank_number);
+  /// Includes AdamW's warm-up. `masters` may be null with a uniform share. Ranks with one `seed`
+  /// and
+  /// the same tensors train alike.
+  Training(const Rank& rank, float* masters, int seed);
 
   void step();
 
  private:
   void load(const Share& share);
+  [[nodiscard]] bool is_touched(const ModelTensor& tensor) const;
+  void step(std::size_t first, std::size_t count);
   [[nodiscard]] std::uint32_t next_seed();
 
   const Rank& rank_;
   std::uint64_t elements_;
   std::uint64_t seeds_;
   int steps_ = 0;
-  Buffer masters_;
+  float* masters_;
   Buffer momentum_;
   Buffer variance_;
 };

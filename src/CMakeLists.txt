@@ -10,20 +10,23 @@ add_custom_target(weightwire_messages DEPENDS ${generated}/messages_generated.h)
 add_library(weightwire_core OBJECT
   ${generated}/messages_generated.h
   base/failure.cc base/log.cc base/memory.cc base/threads.cc base/units.cc base/version.cc
-  layout/catalog.cc layout/dtype.cc layout/footprint.cc layout/layout.cc layout/shards.cc
+  layout/catalog.cc layout/dtype.cc layout/footprint.cc layout/layout.cc layout/overlaps.cc
+  layout/shard.cc layout/shards.cc
   delta/chunk_plan.cc delta/pieces.cc
   device/backend.cc device/cpu_backend.cc device/tables.cc
   net/address.cc net/channel.cc net/event_loop.cc net/socket.cc
   transport/tcp.cc transport/transport.cc
-  protocol/agreement.cc
+  protocol/agreement.cc protocol/scale_exchange.cc
   protocol/commits.cc protocol/coordinator.cc protocol/delta_log.cc protocol/feed.cc
   protocol/messages.cc protocol/sink.cc protocol/source.cc protocol/staging.cc
-  peer/connection.cc peer/options.cc
+  peer/connection.cc peer/describe.cc peer/options.cc
   publisher/board.cc publisher/control.cc publisher/encoder.cc publisher/feed_server.cc
-  publisher/greeter.cc publisher/publisher.cc publisher/runtime.cc
-  subscriber/feed_link.cc subscriber/intake.cc subscriber/ledger.cc subscriber/runtime.cc
+  publisher/greeter.cc publisher/passes.cc publisher/publisher.cc publisher/quantizer.cc
+  publisher/runtime.cc
+  subscriber/feed_link.cc subscriber/history.cc subscriber/intake.cc subscriber/ledger.cc subscriber/runtime.cc
   subscriber/session.cc subscriber/staging_memory.cc subscriber/subscriber.cc
-  checkpoint/safetensors.cc)
+  checkpoint/checkpoint_publisher.cc checkpoint/file.cc checkpoint/meeting.cc
+  checkpoint/safetensors.cc checkpoint/save.cc checkpoint/slices.cc checkpoint/watch.cc)
 target_sources(weightwire_core INTERFACE $<TARGET_OBJECTS:weightwire_cpu_kernels>)
 target_include_directories(weightwire_core SYSTEM
   PUBLIC ${generated} ${FLATBUFFERS_INCLUDE_DIR} PRIVATE ${ASIO_INCLUDE_DIR})

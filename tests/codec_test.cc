@@ -24,11 +24,13 @@ struct Chunk {
 // Diffs and packs on one device.
 class Maker {
  public:
-  Maker(const Shards& shards, const std::vector<Route>& routes)
+  Maker(const Shards& shards, const Routes& routes)
       : backend_(make_backend(shards.device(), 3)),
-        encoder_(shards, *backend_, 24 * kMiB),
+        encoder_(shards, *backend_, {.device_budget = 24 * kMiB}),
         log_(encoder_.make_log()),
-        pieces_(encoder_.pieces(), requests_of(routes)) {}
+        pieces_(encoder_.pieces(), requests_of(routes.all)) {
+    encoder_.set_shared({});
+  }
 
   // The window starts near the ring's end, so that records wrap.
   std::vector<Chunk> step(std::uint64_t room = kGiB) {
@@ -37,7 +39,7 @@ class Maker {
     space.window.start = space.window.ring_bytes - 4096;
     space.window.bytes = std::min(room, space.window.ring_bytes);
     encoder_.diff(space.window, nullptr);
-    totals = encoder_.collect(space.manifest);
+    totals = encoder_.collect(space.manifest).totals;
     log_.end_pass({});
     std::vector<Chunk> chunks;
     pack(ChunkPlan::Origin::kLog, space.manifest, chunks);
@@ -71,7 +73,7 @@ class Maker {
                                   : plan.add_from_log(run, piece, entry);
       });
       if (plan.empty()) return;
-      const std::uint64_t checksum = encoder_.pack(plan, 0, MemoryKind::kHost, kSeed);
+      const std::uint64_t checksum = encoder_.pack(plan, 0, MemoryKind::kHost, kSeed).checksum;
       const auto bytes = encoder_.slots(MemoryKind::kHost).first(plan.header().bytes());
       chunks.push_back({plan.header(), {bytes.begin(), bytes.end()}, checksum});
     }
@@ -87,7 +89,7 @@ class Maker {
 // Checks and installs on one device.
 class Taker {
  public:
-  Taker(const Shards& shards, const std::vector<Route>& routes)
+  Taker(const Shards& shards, const Routes& routes)
       : backend_(make_backend(shards.device(), 3)), table_(shards, routes, *backend_) {}
 
   CheckTotals stage(const Chunk& chunk) {
@@ -124,9 +126,9 @@ struct Pair {
       : source(from, values.stored, values.shape, Box::whole(values.shape), scramble),
         sink(to, widened(values.served, scramble), values.shape, Box::whole(values.shape),
              scramble) {
-    sources.add({values.name, source.tensor(), {}, {}, values.served, allow_nonfinite});
+    sources.add({values.name, source.tensor(), {{}, {}, values.served, allow_nonfinite}});
     sinks.add({values.name, sink.tensor()});
-    const std::vector<Route> routes = Catalog({sources.layout()}).routes_to(sinks.layout(), "");
+    const Routes routes = Catalog({sources.layout()}).routes_to(sinks.layout(), "");
     maker.emplace(sources, routes);
     taker.emplace(sinks, routes);
     sink.write(Bits(values.bits.size()));
@@ -348,10 +350,9 @@ TEST_P(Codec, CoordinatesAre64Bits) {
   const Shape offset = {9000, (std::int64_t{1} << 32) + 5};
   Shards sources;
   Shards sinks;
-  sources.add({"w", source.tensor(), global_shape, offset});
-  sinks.add({"w", sink.tensor(), global_shape, offset});
-  const std::vector<Route> routes = {
-      {0, 0, {offset[0], offset[1], 40, 300}, DType::kBFloat16, {0}}};
+  sources.add({"w", source.tensor(), {global_shape, offset}});
+  sinks.add({"w", sink.tensor(), {global_shape, offset}});
+  const Routes routes{{{.window = {offset[0], offset[1], 40, 300}, .targets = 1}}, {0}};
   Maker maker(sources, routes);
   Taker taker(sinks, routes);
   for (int step = 0; step < 2; ++step, values.change(0.01, random)) {

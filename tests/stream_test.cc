@@ -137,7 +137,36 @@ TEST_F(CudaStreams, HostMemoryThatClaimsToBeOnTheGpuIsRefused) {
   EXPECT_TRUE(throws<LayoutError>([&] { publisher.start(); }, {"'w'", "device"}));
 }
 
-#ifdef WEIGHTWIRE_EMULATED_GPU
+#ifndef WEIGHTWIRE_EMULATED_GPU
+// Scenario: derived weights and CUDA graphs.
+TEST_F(CudaStreams, AGraphCapturedBeforeAnUpdateSeesRefreshedWeights) {
+  Engine engine(Engine::Empty{}, model_, Device::cuda(), trainer_->publisher.address(), {});
+  engine.add(0, DType::kBFloat16, Box::whole(model_[0].shape));
+  const Held derived(Device::cuda(), model_[0]);
+  const Held output(Device::cuda(), model_[0]);
+  engine.subscriber.set_refresh_hook([&](const Update&, Stream stream) {
+    EXPECT_EQ(stream, stream_.get());
+    enqueue_copy(derived, engine[0]);
+  });
+  engine.subscriber.start();
+  engine.subscriber.sync(kLong, {}, stream_.get());
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t forward = nullptr;
+  ASSERT_EQ(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeGlobal), cudaSuccess);
+  enqueue_copy(output, derived);
+  ASSERT_EQ(cudaStreamEndCapture(stream_.get(), &graph), cudaSuccess);
+  ASSERT_EQ(cudaGraphInstantiateWithFlags(&forward, graph, 0), cudaSuccess);
+
+  model_[0].bits[77] ^= 1;
+  trainer_->publish(1).wait(Stage::kStaged, kLong);
+  ASSERT_TRUE(engine.subscriber.install(stream_.get()));
+  ASSERT_EQ(cudaGraphLaunch(forward, stream_.get()), cudaSuccess);
+  ASSERT_EQ(cudaStreamSynchronize(stream_.get()), cudaSuccess);
+  EXPECT_TRUE(output.holds(model_[0].bits));
+  cudaGraphExecDestroy(forward);
+  cudaGraphDestroy(graph);
+}
+#else
 TEST(CudaLaunches, DoNotGrowWithTheNumberOfTensors) {
   Random random(1);
   Model model;

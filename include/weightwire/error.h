@@ -31,6 +31,13 @@ class WEIGHTWIRE_API NonFiniteError : public Error {
   using Error::Error;
 };
 
+/// Trainer ranks that hold the same box published different bits, and no engine will serve the
+/// step.
+class WEIGHTWIRE_API DivergenceError : public Error {
+ public:
+  using Error::Error;
+};
+
 /// A deadline passed. Names the peer, the version and the phase. The call may be repeated.
 class WEIGHTWIRE_API TimeoutError : public Error {
  public:

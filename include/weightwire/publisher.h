@@ -14,6 +14,16 @@
 
 namespace weightwire {
 
+/// Where the last published bits are kept, for views that lend no memory of their own.
+enum class Baseline {
+  /// Beside the weights. The fastest.
+  kDevice,
+  /// In pinned host memory, which a pass reads over PCIe. The same as kDevice for CPU weights.
+  kHost,
+  /// Nowhere: a tile whose fingerprint changes goes whole, and publish() blocks until it is sent.
+  kNone,
+};
+
 struct PublisherOptions {
   int rank = 0;
   int world_size = 1;
@@ -21,6 +31,7 @@ struct PublisherOptions {
   std::string transport = "auto";
   /// Peers that give another run name are refused.
   std::string run = {};
+  Baseline baseline = Baseline::kDevice;
   /// Bytes to use on the weights' device beside the baseline. Default: an eighth of the shard or
   /// 256 MiB, whichever is larger.
   std::optional<std::size_t> device_budget = {};
@@ -30,8 +41,19 @@ struct PublisherOptions {
   Seconds connect_timeout{60};
   /// A peer that is silent for this long is dropped.
   Seconds peer_timeout{30};
-  /// The longest that publish() or close() waits for replicas that are still being sent a step.
+  /// The longest that publish() or close() waits for a peer that holds up the step before.
   Seconds laggard_timeout{2};
+};
+
+/// Which elements of a matrix share an FP8 scale. The matrix is a tensor's last two dimensions, and
+/// each one of a stack has its own scales.
+enum class Scaling {
+  /// All. The scales' shape is the stack's: a scalar for one matrix.
+  kTensor,
+  /// A row. Their shape ends in [rows, 1].
+  kChannel,
+  /// 128 x 128. Their shape ends in [rows / 128, columns / 128], rounded up.
+  kBlock,
 };
 
 /// Which part of a logical tensor a view holds, and how it is served.
@@ -40,10 +62,28 @@ struct PublishAs {
   Shape global_shape = {};
   /// Where the view starts in the logical tensor. Default: zeros.
   Shape offset = {};
-  /// Casts float32 to bfloat16 or float16, rounding to nearest even. Default: no cast.
+  /// Casts float32 to bfloat16 or float16, or any of the three to kFloat8E4M3FN with a `scaling`.
+  /// Rounds to nearest even. Default: no cast.
   std::optional<DType> serve_as = {};
   /// For masks: NaNs and infinities in this tensor do not refuse a step.
   bool allow_nonfinite = false;
+  /// Also publishes the float32 scales, by which served values are to be multiplied.
+  std::optional<Scaling> scaling = {};
+  /// The tensor that holds these values' scales, which an engine must then declare too. Default:
+  /// the name plus "_scale_inv" for kBlock, and plus "_scale" for the others.
+  std::string scale_name = {};
+  /// The first dimension counts experts. Each travels by itself, and updates name those that
+  /// change.
+  bool experts = false;
+  /// The caller's own copy in the served dtype, to be this view's baseline. publish() writes it.
+  std::optional<Tensor> lent = {};
+};
+
+/// Memory that has moved, with the views in it.
+struct Relocation {
+  const void* from = nullptr;
+  void* to = nullptr;
+  std::size_t bytes = 0;
 };
 
 /// How far a step has come.
@@ -65,7 +105,8 @@ struct ReplicaOutcome {
 
 struct Outcome {
   Version version;
-  /// How many of this rank's elements differ from the step before.
+  /// How many of this rank's elements differ from the step before. A tile counts in full if its
+  /// old bits are unknown.
   std::uint64_t changed_elements = 0;
   std::vector<ReplicaOutcome> replicas;
 };
@@ -76,8 +117,8 @@ class WEIGHTWIRE_API Ticket {
   [[nodiscard]] std::int64_t step() const;
 
   /// Waits until `min_replicas` replicas have reached `until`. By default that is every replica
-  /// that is connected, which may be none. Throws NonFiniteError or UsageError if the step was
-  /// refused, TimeoutError, or the error that stopped the publisher.
+  /// that is connected, which may be none. Throws why the step was refused, such as a
+  /// NonFiniteError or DivergenceError; or TimeoutError; or the error that stopped the publisher.
   Outcome wait(Stage until = Stage::kCommitted, Seconds timeout = Seconds(30),
                std::optional<int> min_replicas = {}) const;
 
@@ -89,8 +130,12 @@ class WEIGHTWIRE_API Ticket {
 };
 
 struct PublisherStats {
+  /// What the library allocated: lent memory does not count.
   std::size_t baseline_bytes = 0;
-  /// Allocated on the weights' device, beside the baseline.
+  /// On the weights' device: FP8 scales, and copies of the weights that share one with another
+  /// view.
+  std::size_t quantizer_bytes = 0;
+  /// Allocated on the weights' device, beside those two.
   std::size_t device_bytes = 0;
   /// Pinned host memory, when the weights are on a GPU.
   std::size_t host_bytes = 0;
@@ -98,8 +143,8 @@ struct PublisherStats {
   std::uint64_t bytes_sent = 0;
 };
 
-/// Publishes one trainer rank's weights. Move-only. One thread at a time may call add(), start(),
-/// publish() and close(); once it has started, any thread may call the const functions.
+/// Publishes one trainer rank's weights. Move-only. One thread at a time may call the functions
+/// that are not const; once it has started, any thread may call the others.
 class WEIGHTWIRE_API Publisher {
  public:
   /// Rank 0 listens at `address` ("host:port"; port 0 takes a free one). Other ranks dial it.
@@ -121,6 +166,10 @@ class WEIGHTWIRE_API Publisher {
   /// Makes the weights, as earlier work on `stream` leaves them, the version `step`. Later work
   /// on `stream` may overwrite them. Steps are not negative, and strictly increase.
   Ticket publish(std::int64_t step, Stream stream = nullptr);
+
+  /// Follows weights or lent copies to new memory, after start(). Call it before the old memory is
+  /// freed. Throws LayoutError, and then has moved nothing, unless each range holds whole views.
+  void rebind(const std::vector<Relocation>& relocations);
 
   [[nodiscard]] PublisherStats stats() const;
 

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -46,12 +47,37 @@ struct SubscribeAs {
   Shape offset = {};
 };
 
+/// The arguments of one add().
+struct NamedView {
+  std::string name;
+  Tensor tensor;
+  SubscribeAs as = {};
+};
+
+/// What the views that are given to rebalance() hold.
+enum class Contents {
+  /// The live version: the engine moves the experts' weights itself.
+  kLive,
+  /// Anything. The rank has no version until all of its weights have been sent again.
+  kUnknown,
+};
+
+/// One expert of a tensor that was published with `experts`.
+struct Expert {
+  std::string tensor;
+  std::int64_t index = 0;
+
+  friend bool operator==(const Expert&, const Expert&) = default;
+};
+
 /// What an install did. Copyable and thread-safe, and may outlive its subscriber.
 class WEIGHTWIRE_API Update {
  public:
   [[nodiscard]] Version version() const { return version_; }
   /// The tensors that were written since the version before, in the order they were added.
   [[nodiscard]] std::vector<std::string> changed() const;
+  /// Those of this rank's experts that were, by tensor and then by index.
+  [[nodiscard]] std::vector<Expert> changed_experts() const;
 
   /// Internal.
   struct History;
@@ -62,6 +88,9 @@ class WEIGHTWIRE_API Update {
   std::shared_ptr<const History> history_;
   std::uint64_t since_;
 };
+
+/// Derives, in place and on `stream`, what views cannot express from the tensors that changed.
+using RefreshHook = std::function<void(const Update& update, Stream stream)>;
 
 enum class State {
   /// The live version is the newest that the trainer has committed.
@@ -89,8 +118,8 @@ struct SubscriberStats {
 };
 
 /// Keeps one engine rank's weights in step. Only install() and sync() write to them. Move-only.
-/// One thread at a time may call add(), start(), install(), sync() and close(); once it has
-/// started, any thread may call the const functions.
+/// One thread at a time may call the functions that are not const; once it has started, any
+/// thread may call the others.
 class WEIGHTWIRE_API Subscriber {
  public:
   /// `address` is the publisher's address().
@@ -102,6 +131,10 @@ class WEIGHTWIRE_API Subscriber {
   /// Declares a view, before start(). Its dtype is the served one, or float32 for a tensor served
   /// in 16 bits. All views must be on one device. Throws LayoutError.
   void add(std::string name, const Tensor& tensor, const SubscribeAs& as = {});
+
+  /// Before start(). install() and sync() call it once they have switched versions. If it throws,
+  /// so do they, and the rank has no version until one of them has called it again with success.
+  void set_refresh_hook(RefreshHook hook);
 
   /// Allocates staging, connects, and checks the layout against the trainer's. Throws LayoutError,
   /// ConnectionError or TransportError, after which it may be called again. If some trainer ranks
@@ -119,6 +152,12 @@ class WEIGHTWIRE_API Subscriber {
   std::optional<Update> install(Stream stream = nullptr);
   /// Switches to exactly `version`, which ready() gave on any rank of this replica.
   Update install(const Version& version, Stream stream = nullptr);
+
+  /// Gives slots to other experts, between two steps: `views` replace the views whose memory they
+  /// take, which they must fill. Staged versions are sent again for the new views, and it waits up
+  /// to `timeout` for that. Throws LayoutError, and then has changed nothing.
+  void rebalance(const std::vector<NamedView>& views, Contents contents,
+                 Seconds timeout = Seconds(30));
 
   /// The newest version that every rank of this replica can install and some rank has not.
   [[nodiscard]] std::optional<Version> ready() const;

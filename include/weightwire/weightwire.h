@@ -1,6 +1,7 @@
 // The whole public API.
 #pragma once
 
+#include "weightwire/checkpoint.h"
 #include "weightwire/error.h"
 #include "weightwire/log.h"
 #include "weightwire/publisher.h"

@@ -7,6 +7,7 @@
 #include "cpu/kernels.h"
 #include "cpu/record_writer.h"
 #include "cpu/strip.h"
+#include "delta/fingerprint.h"
 
 namespace weightwire::cpu {
 namespace {
@@ -30,7 +31,9 @@ Strip strip_of(const SourceTable& table, std::uint32_t piece) {
   const std::uint32_t end_whole = across - (area.rect.col_end() % tile_cols == 0 ? 0 : 1);
   const std::uint32_t col = (piece - slab.first_piece) % across;
   std::uint32_t count = 1;
-  if (col >= first_whole && col < end_whole) {
+  const bool adjoining =
+      slab.baseline_kind == BaselineKind::kNone || slab.baseline.col_stride == slab.element_bytes;
+  if (adjoining && col >= first_whole && col < end_whole) {
     const std::uint32_t most = std::min(kMaxStripPieces, kMaxStripWidth >> area.grid.col_shift);
     const std::uint32_t into = (col - first_whole) % most;
     count = std::min(most, end_whole - (col - into));
@@ -40,31 +43,89 @@ Strip strip_of(const SourceTable& table, std::uint32_t piece) {
   return {&slab, piece, count, first, slab.at(slab.weights, first), slab.at(slab.baseline, first)};
 }
 
+// Calls visit(strip, next, thread) for each strip of `range`.
+template <class Visit>
+void for_each_strip(const SourceTable& table, PieceRange range, ThreadPool& pool,
+                    const Visit& visit) {
+  pool.for_each(
+      (range.size() + kPiecesPerTask - 1) / kPiecesPerTask, [&](std::size_t task, int thread) {
+        // A task takes the strips that start among its pieces.
+        const std::uint32_t first = range.first + task * kPiecesPerTask;
+        Strip strip = strip_of(table, first);
+        for (std::uint32_t at = first; at < std::min(first + kPiecesPerTask, range.end);) {
+          at = strip.first_piece + strip.pieces;
+          const Strip next = at < range.end ? strip_of(table, at) : strip;
+          if (strip.first_piece >= first) {
+            visit(strip, next.baseline.data == nullptr ? strip : next, thread);
+          }
+          strip = next;
+        }
+      });
+}
+
+void find_scales(const DiffJob& job, ThreadPool& pool) {
+  if (job.scale_bytes != 0) std::memset(job.scales, 0, job.scale_bytes);
+  for (const Phase phase : {Phase::kEarly, Phase::kLate}) {
+    for_each_strip(job.table, job.table.quantized(phase), pool,
+                   [](const Strip& strip, const Strip& /*next*/, int /*thread*/) {
+                     for (std::uint32_t row = 0; row < strip.first.rows; ++row) {
+                       scan_row(*strip.slab,
+                                {strip.first.row + row, strip.first.col, strip.width()});
+                     }
+                   });
+  }
+}
+
 class DiffTask {
  public:
   DiffTask(const DiffJob& job, std::atomic<std::uint64_t>& cursor, ThreadState& state)
       : job_(job), cursor_(cursor), state_(state) {}
 
-  // Takes the strips that start in [first, end).
-  void run(std::uint32_t first, std::uint32_t end) {
-    Strip strip = strip_of(job_.table, first);
-    for (std::uint32_t at = first; at < end;) {
-      at = strip.first_piece + strip.pieces;
-      const Strip next = at < job_.table.pieces() ? strip_of(job_.table, at) : strip;
-      if (strip.first_piece >= first) diff_strip(strip, next);
-      strip = next;
+  void run(const Strip& strip, const Strip& next) {
+    const SourceSlab& slab = *strip.slab;
+    const bool lent = slab.baseline_kind == BaselineKind::kLent;
+    const bool none = slab.baseline_kind == BaselineKind::kNone;
+    const bool fingerprinted = lent || none || job_.table.shared[&slab - job_.table.slabs] != 0;
+    StripScratch& scratch = state_.scratch;
+    if (lent) fingerprint(strip, scratch.was.data());
+    bool nonfinite = !none && compare_strip(strip, next, scratch);
+    if (fingerprinted) nonfinite |= fingerprint(strip, scratch.now.data());
+
+    Piece piece = strip.first;
+    for (std::uint32_t i = 0; i < strip.pieces; ++i, piece.col += piece.cols) {
+      const std::uint32_t number = strip.first_piece + i;
+      const std::uint64_t last =
+          fingerprinted ? std::exchange(job_.table.fingerprints[number], scratch.now[i]) : 0;
+      Changes& changes = scratch.changes[i];
+      if (none) changes.count = scratch.now[i] == last ? 0 : piece.elements();
+      if (lent && scratch.was[i] != last) {
+        changes.count = piece.elements();
+        ++state_.totals.rewritten_pieces;
+      }
+      job_.manifest[number] = encode(slab, piece, changes);
+      if (nonfinite) find_nonfinite(slab, piece, number);
     }
   }
 
  private:
-  void diff_strip(const Strip& strip, const Strip& next) {
-    const bool nonfinite = compare_strip(strip, next, state_.scratch);
-    Piece piece = strip.first;
-    for (std::uint32_t i = 0; i < strip.pieces; ++i, piece.col += piece.cols) {
-      const std::uint32_t number = strip.first_piece + i;
-      job_.manifest[number] = encode(*strip.slab, piece, state_.scratch.changes[i]);
-      if (nonfinite) find_nonfinite(*strip.slab, piece, number);
+  // Of the baseline. If the weights stand in for it, returns whether any is non-finite.
+  bool fingerprint(const Strip& strip, std::uint64_t* sums) {
+    const SourceSlab& slab = *strip.slab;
+    const Piece& piece = strip.first;
+    std::fill_n(sums, strip.pieces, 0);
+    bool nonfinite = false;
+    for (std::uint32_t row = 0; row < piece.rows; ++row) {
+      const std::byte* at = baseline_row(slab, {piece.row + row, piece.col, strip.width()},
+                                         state_.scratch.row.data());
+      if (slab.baseline_kind == BaselineKind::kNone) {
+        nonfinite |= any_nonfinite(slab, at, strip.width());
+      }
+      for (std::uint32_t i = 0; i < strip.pieces;
+           ++i, at += std::size_t{piece.cols} * slab.element_bytes) {
+        sums[i] += fingerprint_row(at, piece.cols, slab.element_bytes, row << piece.shift);
+      }
     }
+    return nonfinite;
   }
 
   ManifestEntry encode(const SourceSlab& slab, const Piece& piece, const Changes& changes) {
@@ -72,7 +133,10 @@ class DiffTask {
     if (count == 0) return {};
     state_.totals.changed_elements += count;
     const Record record = Record::best(count, piece, slab.element_bytes);
-    const std::optional<std::uint64_t> offset = reserve(align_up(record.bytes(), kLogAlignment));
+    const std::optional<std::uint64_t> offset =
+        slab.baseline_kind == BaselineKind::kNone
+            ? std::nullopt
+            : reserve(align_up(record.bytes(), kLogAlignment));
     if (!offset) {
       ++state_.totals.overflowed_pieces;
       return ManifestEntry::overflow();
@@ -97,15 +161,17 @@ class DiffTask {
 
   void find_nonfinite(const SourceSlab& slab, const Piece& piece, std::uint32_t number) {
     unsigned long long& first = state_.totals.nonfinite;
-    const View baseline = slab.at(slab.baseline, piece);
-    for (std::uint32_t position = 0; position < piece.span(); ++position) {
-      const std::uint64_t key = DiffTotals::nonfinite_key(number, position);
-      if (key < first) return;
-      if (!piece.holds(position)) continue;
-      std::uint64_t bits = 0;
-      std::memcpy(&bits, baseline.at(piece.row_of(position), piece.col_of(position)),
-                  slab.element_bytes);
-      if (slab.nonfinite.matches(bits)) first = key;
+    for (std::uint32_t row = 0;
+         row < piece.rows && DiffTotals::nonfinite_key(number, row << piece.shift) > first; ++row) {
+      const std::byte* at =
+          baseline_row(slab, {piece.row + row, piece.col, piece.cols}, state_.scratch.row.data());
+      for (std::uint32_t col = 0; col < piece.cols; ++col, at += slab.element_bytes) {
+        std::uint64_t bits = 0;
+        std::memcpy(&bits, at, slab.element_bytes);
+        if (!slab.nonfinite.matches(bits)) continue;
+        first = DiffTotals::nonfinite_key(number, (row << piece.shift) + col);
+        return;
+      }
     }
   }
 
@@ -124,19 +190,23 @@ void diff(const DiffJob& job, ThreadPool& pool) {
     state.totals = {};
     state.reserved_end = 0;
   }
-  std::atomic<std::uint64_t> cursor = 0;
-  const std::uint32_t pieces = job.table.pieces();
-  pool.for_each((pieces + kPiecesPerTask - 1) / kPiecesPerTask, [&](std::size_t task, int thread) {
-    const std::uint32_t first = task * kPiecesPerTask;
-    DiffTask(job, cursor, states[thread]).run(first, std::min(first + kPiecesPerTask, pieces));
-  });
-  DiffTotals totals{.cursor = cursor};
+  if (job.phase == Phase::kEarly) {
+    *job.totals = {};
+    find_scales(job, pool);
+  }
+  DiffTotals& totals = *job.totals;
+  std::atomic<std::uint64_t> cursor = totals.cursor;
+  for_each_strip(job.table, job.table.pieces(job.phase), pool,
+                 [&](const Strip& strip, const Strip& next, int thread) {
+                   DiffTask(job, cursor, states[thread]).run(strip, next);
+                 });
+  totals.cursor = cursor;
   for (const ThreadState& state : states) {
     totals.changed_elements += state.totals.changed_elements;
     totals.overflowed_pieces += state.totals.overflowed_pieces;
+    totals.rewritten_pieces += state.totals.rewritten_pieces;
     totals.nonfinite = std::max(totals.nonfinite, state.totals.nonfinite);
   }
-  *job.totals = totals;
 }
 
 }  // namespace weightwire::cpu

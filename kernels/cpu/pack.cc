@@ -2,10 +2,12 @@
 
 #include "cpu/kernels.h"
 #include "cpu/record_writer.h"
+#include "delta/fingerprint.h"
 
 namespace weightwire::cpu {
 
-void pack(const PackJob& job) {
+std::uint64_t pack(const PackJob& job) {
+  std::uint64_t spoiled = 0;
   auto* entries = reinterpret_cast<ChunkEntry*>(job.chunk + job.header.record_bytes);
   for (std::uint32_t i = 0; i < job.header.entries; ++i) {
     const Move& move = job.moves[i];
@@ -14,11 +16,18 @@ void pack(const PackJob& job) {
       std::memcpy(to, job.log + move.from, move.bytes);
     } else {
       const SourceSlab& slab = job.table.slabs[job.table.slab_of_piece[move.from]];
-      copy_from_baseline(slab, slab.area.piece(move.from - slab.first_piece), to);
+      const Piece piece = slab.area.piece(move.from - slab.first_piece);
+      copy_from_baseline(slab, piece, to);
+      if (slab.baseline_kind != BaselineKind::kOwn &&
+          fingerprint_piece(to, piece, piece.cols, slab.element_bytes) !=
+              job.table.fingerprints[move.from]) {
+        ++spoiled;
+      }
     }
     if (move.padding != 0) std::memset(to + move.bytes, 0, move.padding);
     entries[i] = move.entry;
   }
+  return spoiled;
 }
 
 }  // namespace weightwire::cpu

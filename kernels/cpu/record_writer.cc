@@ -12,8 +12,7 @@ void list_from_bits(const Piece piece, const View baseline, const Changes& chang
   for (std::uint32_t first = 0; first < piece.span(); first += 64) {
     for (std::uint64_t word = changes.bits[first / 64]; word != 0; word &= word - 1) {
       const std::uint32_t position = first + __builtin_ctzll(word);
-      const std::byte* row = baseline.data + piece.row_of(position) * baseline.row_stride;
-      store(values, load<Bits>(row + piece.col_of(position) * sizeof(Bits)));
+      store(values, load<Bits>(baseline.at(piece.row_of(position), piece.col_of(position))));
       values += sizeof(Bits);
       *positions++ = position;
     }
@@ -49,15 +48,27 @@ void write_positions(const std::uint16_t* positions, const Record record, std::b
 
 }  // namespace
 
+const std::byte* baseline_row(const SourceSlab& slab, RowRange range, std::byte* spare) {
+  if (slab.baseline_kind == BaselineKind::kNone) return served_row(slab, range, spare);
+  const View from =
+      slab.baseline.from(range.row - slab.area.rect.row, range.col - slab.area.rect.col);
+  if (from.col_stride == slab.element_bytes) return from.data;
+  for (std::size_t col = 0; col < range.count; ++col) {
+    std::memcpy(spare + col * slab.element_bytes, from.at(0, static_cast<std::int64_t>(col)),
+                slab.element_bytes);
+  }
+  return spare;
+}
+
 void copy_from_baseline(const SourceSlab& slab, const Piece& piece, std::byte* to) {
-  const View from = slab.at(slab.baseline, piece);
-  const std::size_t row_bytes = std::size_t{piece.cols} * slab.element_bytes;
-  if (from.row_stride == static_cast<std::int64_t>(row_bytes)) {
-    std::memcpy(to, from.data, row_bytes * piece.rows);
+  const std::uint32_t row_bytes = piece.cols * slab.element_bytes;
+  if (slab.baseline.row_stride == row_bytes && slab.baseline.col_stride == slab.element_bytes) {
+    std::memcpy(to, slab.at(slab.baseline, piece).data, std::size_t{row_bytes} * piece.rows);
     return;
   }
-  for (std::uint32_t row = 0; row < piece.rows; ++row) {
-    std::memcpy(to + row * row_bytes, from.at(row, 0), row_bytes);
+  for (std::uint32_t row = 0; row < piece.rows; ++row, to += row_bytes) {
+    const std::byte* from = baseline_row(slab, {piece.row + row, piece.col, piece.cols}, to);
+    if (from != to) std::memcpy(to, from, row_bytes);
   }
 }
 

@@ -2,9 +2,13 @@
 
 #include <cstddef>
 
+#include "cpu/rows.h"
 #include "cpu/strip.h"
 
 namespace weightwire::cpu {
+
+/// As served_row(), for the baseline. The weights stand in for a slab that has none.
+const std::byte* baseline_row(const SourceSlab& slab, RowRange range, std::byte* spare);
 
 /// Writes a piece of the baseline as a whole record, without its padding.
 void copy_from_baseline(const SourceSlab& slab, const Piece& piece, std::byte* to);

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <span>
 
+#include "cpu/rows.h"
 #include "delta/cast.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -23,7 +24,8 @@ constexpr std::size_t kLine = 64;
 
 // F16C rounds as float32_to_float16 does. Highway's stand-in for it elsewhere truncates.
 template <class Caster>
-constexpr bool kHasVectorCast = Caster::kCast != Cast::kFloat32ToFloat16 || HWY_TARGET <= HWY_AVX2;
+constexpr bool kHasVectorCast =
+    !kQuantizes<Caster> && (Caster::kCast != Cast::kFloat32ToFloat16 || HWY_TARGET <= HWY_AVX2);
 
 template <class Caster>
 using Stored = hn::CappedTag<typename Caster::From, kGroup / 2>;
@@ -81,11 +83,9 @@ struct Row {
   std::uint32_t word_shift;
 };
 
-template <class Caster>
-HWY_INLINE bool update_element(const std::byte* now, std::byte* was, const NonFiniteTest& test,
+template <class To>
+HWY_INLINE bool update_element(To bits, std::byte* was, const NonFiniteTest& test,
                                bool& nonfinite) {
-  using To = typename Caster::To;
-  const To bits = Caster::apply(load<typename Caster::From>(now));
   nonfinite |= test.matches(bits);
   if (bits == load<To>(was)) return false;
   store(was, bits);
@@ -164,8 +164,8 @@ bool compare_row(const Row row, const NonFiniteTest test, Changes* changes) {
   // Only a strip of one piece has a part of a group left.
   bool nonfinite = !hn::AllFalse(d, found);
   for (std::uint32_t i = groups * kGroup; i < row.elements; ++i) {
-    if (update_element<Caster>(row.now + i * sizeof(From), row.was + i * sizeof(To), test,
-                               nonfinite)) {
+    if (update_element(Caster::apply(load<From>(row.now + i * sizeof(From))),
+                       row.was + i * sizeof(To), test, nonfinite)) {
       changes->note_unlisted(row.first_word * kGroup + i);
     }
   }
@@ -173,13 +173,15 @@ bool compare_row(const Row row, const NonFiniteTest test, Changes* changes) {
 }
 
 template <class Caster>
-bool compare_narrow_piece(const Strip& strip, Changes& changes) {
+bool compare_one_by_one(const Strip& strip, Changes& changes) {
   const Piece& piece = strip.first;
   bool nonfinite = false;
   for (std::uint32_t row = 0; row < piece.rows; ++row) {
     for (std::uint32_t col = 0; col < piece.cols; ++col) {
-      if (update_element<Caster>(strip.weights.at(row, col), strip.baseline.at(row, col),
-                                 strip.slab->nonfinite, nonfinite)) {
+      const auto stored = load<typename Caster::From>(strip.weights.at(row, col));
+      if (update_element(
+              serve<Caster>(stored, strip.slab->scales, piece.row + row, piece.col + col),
+              strip.baseline.at(row, col), strip.slab->nonfinite, nonfinite)) {
         changes.note_unlisted((row << piece.shift) + col);
       }
     }
@@ -217,10 +219,8 @@ bool compare_rows(const Strip& strip, const Strip& next, std::uint32_t rows, std
         continue;
       }
     }
-    for (std::uint32_t col = 0; col < width; ++col) {
-      store(&scratch.row[col * sizeof(To)], Caster::apply(load<From>(strip.weights.at(r, col))));
-    }
-    row.now = row.now_ahead = scratch.row.data();
+    row.now = row.now_ahead =
+        served_row(*strip.slab, {strip.first.row + r, strip.first.col, width}, scratch.row.data());
     nonfinite |= compare_row<CopyBits<To>>(row, test, scratch.changes.data());
   }
   return nonfinite;
@@ -229,6 +229,9 @@ bool compare_rows(const Strip& strip, const Strip& next, std::uint32_t rows, std
 template <class Caster>
 bool compare(const Strip& strip, const Strip& next, StripScratch& scratch) {
   const Piece& piece = strip.first;
+  if (strip.baseline.col_stride != sizeof(typename Caster::To)) {
+    return compare_one_by_one<Caster>(strip, scratch.changes[0]);
+  }
   if (1U << piece.shift >= kGroup) {
     return compare_rows<Caster>(strip, next, piece.rows, strip.pieces * piece.cols, piece.shift - 6,
                                 scratch);
@@ -236,10 +239,11 @@ bool compare(const Strip& strip, const Strip& next, StripScratch& scratch) {
   const auto is_one_run = [&](const View& view) {
     return view.row_stride == view.col_stride * piece.cols;
   };
-  if (piece.gapless() && is_one_run(strip.weights) && is_one_run(strip.baseline)) {
+  if (!kQuantizes<Caster> && piece.gapless() && is_one_run(strip.weights) &&
+      is_one_run(strip.baseline)) {
     return compare_rows<Caster>(strip, next, 1, piece.elements(), 6, scratch);
   }
-  return compare_narrow_piece<Caster>(strip, scratch.changes[0]);
+  return compare_one_by_one<Caster>(strip, scratch.changes[0]);
 }
 
 }  // namespace
@@ -251,7 +255,7 @@ bool compare_any(const Strip& strip, const Strip& next, StripScratch& scratch) {
     each.listed = true;
   }
   // Whole groups overwrite their words, and the rest is set bit by bit.
-  if (!strip.first.gapless() || strip.first.cols < kGroup) changes.front().bits.fill(0);
+  if (strip.pieces == 1) changes.front().bits.fill(0);
   bool nonfinite = false;
   visit_cast<Direction::kPublishing>(strip.slab->cast, [&]<class Caster>(Caster) {
     nonfinite = compare<Caster>(strip, next, scratch);

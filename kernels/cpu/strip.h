@@ -13,7 +13,7 @@ namespace weightwire::cpu {
 constexpr std::uint32_t kMaxStripPieces = 64;
 constexpr std::uint32_t kMaxStripWidth = kMaxStripPieces * 128;
 
-/// Pieces of one shape, side by side.
+/// Pieces of one shape, side by side. Only one, if the baseline's columns do not adjoin.
 struct Strip {
   const SourceSlab* slab = nullptr;
   std::uint32_t first_piece = 0;
@@ -21,6 +21,8 @@ struct Strip {
   Piece first;
   View weights;
   View baseline;
+
+  [[nodiscard]] std::uint32_t width() const { return pieces * first.cols; }
 };
 
 /// What has changed in one piece.
@@ -45,6 +47,9 @@ struct Changes {
 
 struct StripScratch {
   std::array<Changes, kMaxStripPieces> changes;
+  /// Of each piece's baseline, before and after the pass.
+  std::array<std::uint64_t, kMaxStripPieces> was{};
+  std::array<std::uint64_t, kMaxStripPieces> now{};
   /// A row of a strided view, gathered and cast.
   std::array<std::byte, kMaxStripWidth * sizeof(std::uint64_t)> row{};
 };

@@ -1,6 +1,8 @@
 // Packing a chunk, and checking one.
 #include "cuda/kernels.h"
 #include "cuda/launch.cuh"
+#include "delta/cast.h"
+#include "delta/fingerprint.h"
 #include "delta/reader.h"
 
 namespace weightwire::cuda {
@@ -9,8 +11,31 @@ namespace {
 constexpr std::uint32_t kThreads = 256;
 constexpr std::uint32_t kWordsPerThread = 16;
 
+// With one warp. The weights stand in for a slab that has no baseline.
+__device__ void copy_from_baseline(const SourceSlab& slab, const Piece& piece, std::byte* to,
+                                   std::uint32_t lane) {
+  const bool none = slab.baseline_kind == BaselineKind::kNone;
+  const View from = slab.at(none ? slab.weights : slab.baseline, piece);
+  const Cast cast = none ? slab.cast : static_cast<Cast>(lowest_bit(slab.element_bytes));
+  if (cast <= Cast::kCopy64 && from.col_stride == slab.element_bytes) {
+    const std::uint32_t row_bytes = piece.cols * slab.element_bytes;
+    copy_rows(to, row_bytes, from.data, from.row_stride, piece.rows, row_bytes, lane);
+    return;
+  }
+  visit_cast<Direction::kPublishing>(cast, [&](auto caster) {
+    using Caster = decltype(caster);
+    for (std::uint32_t i = lane; i < piece.elements(); i += kWarp) {
+      const std::uint32_t row = i / piece.cols;
+      const std::uint32_t col = i % piece.cols;
+      reinterpret_cast<typename Caster::To*>(to)[i] =
+          serve<Caster>(load<typename Caster::From>(from.at(row, col)), slab.scales,
+                        piece.row + row, piece.col + col);
+    }
+  });
+}
+
 // One warp for each record.
-__global__ void __launch_bounds__(kThreads) pack_records(const PackJob job) {
+__global__ void __launch_bounds__(kThreads) pack_records(const PackJob job, CheckTotals* totals) {
   const std::uint32_t index = (blockIdx.x * kThreads + threadIdx.x) / kWarp;
   const std::uint32_t lane = threadIdx.x % kWarp;
   if (index >= job.header.entries) return;
@@ -21,9 +46,13 @@ __global__ void __launch_bounds__(kThreads) pack_records(const PackJob job) {
   } else {
     const SourceSlab& slab = job.table.slabs[job.table.slab_of_piece[move.from]];
     const Piece piece = slab.area.piece(static_cast<std::uint32_t>(move.from) - slab.first_piece);
-    const View from = slab.at(slab.baseline, piece);
-    const std::uint32_t row_bytes = piece.cols * slab.element_bytes;
-    copy_rows(to, row_bytes, from.data, from.row_stride, piece.rows, row_bytes, lane);
+    copy_from_baseline(slab, piece, to, lane);
+    if (slab.baseline_kind != BaselineKind::kOwn) {
+      __syncwarp();
+      const std::uint64_t sum =
+          sum_over_warp(fingerprint_piece(to, piece, piece.cols, slab.element_bytes, lane, kWarp));
+      if (lane == 0 && sum != job.table.fingerprints[move.from]) atomicAdd(&totals->bad_entries, 1);
+    }
   }
   if (lane < move.padding) to[move.bytes + lane] = std::byte{0};
   if (lane == 0) {
@@ -39,9 +68,7 @@ __global__ void __launch_bounds__(kThreads)
        i += gridDim.x * kThreads) {
     sum += checksum_term(seed, i, words[i]);
   }
-  for (std::uint32_t lanes = kWarp / 2; lanes > 0; lanes /= 2) {
-    sum += __shfl_xor_sync(kAllLanes, sum, lanes);
-  }
+  sum = sum_over_warp(sum);
   if (threadIdx.x % kWarp == 0) atomicAdd(&totals->checksum, sum);
 }
 
@@ -55,13 +82,12 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void pack(const PackJob& job, cudaStream_t stream) {
+void pack(const PackJob& job, CheckTotals* totals, cudaStream_t stream) {
   launch(pack_records, dim3(blocks_for(job.header.entries, kThreads / kWarp)), kThreads, stream,
-         job);
+         job, totals);
 }
 
 void check(const StagedChunk& chunk, std::uint64_t seed, CheckTotals* totals, cudaStream_t stream) {
-  check_call(cudaMemsetAsync(totals, 0, sizeof(CheckTotals), stream), "cudaMemsetAsync");
   const auto words = static_cast<std::uint32_t>(chunk.header.bytes() / 8);
   launch(sum_words, dim3(blocks_for(words, kThreads * kWordsPerThread)), kThreads, stream,
          reinterpret_cast<const std::uint64_t*>(chunk.data), words, seed, totals);

@@ -1,149 +1,11 @@
 // One block for each piece: all loads first, then one scan, one atomic on the log, and the stores.
+#include "cuda/compare.cuh"
 #include "cuda/kernels.h"
-#include "cuda/launch.cuh"
-#include "delta/cast.h"
 
 namespace weightwire::cuda {
 namespace {
 
-// After the compare, thread t owns word t of the bitmap.
-constexpr std::uint32_t kThreads = kBitmapWords;
-constexpr std::uint32_t kWarps = kThreads / kWarp;
-constexpr std::uint32_t kOctetsPerThread = kTileElements / 8 / kThreads;
-constexpr std::uint32_t kLoadsAtOnce = 4;
 constexpr std::uint64_t kNoRoom = ~std::uint64_t{0};
-
-// Eight neighbouring elements, in words, so that they stay packed in registers.
-template <class Bits>
-struct alignas(sizeof(Bits) == 1 ? 8 : 16) Octet {
-  static constexpr int kWords = 2 * sizeof(Bits);
-  static constexpr int kPerWord = sizeof(Bits) < 4 ? 4 / sizeof(Bits) : 1;
-  std::uint32_t words[kWords];
-
-  __device__ __forceinline__ Bits operator[](int i) const {
-    return static_cast<Bits>(words[i / kPerWord] >> (i % kPerWord * 8 * sizeof(Bits)));
-  }
-};
-
-template <class Caster>
-__device__ __forceinline__ Octet<typename Caster::To> cast_octet(
-    const Octet<typename Caster::From>& stored) {
-  if constexpr (kIsCopy<Caster>) {
-    return stored;
-  } else {
-    Octet<typename Caster::To> served;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      served.words[i] = Caster::apply(stored[2 * i]) |
-                        static_cast<std::uint32_t>(Caster::apply(stored[2 * i + 1])) << 16;
-    }
-    return served;
-  }
-}
-
-template <class Bits>
-struct Shared {
-  /// The piece as it is now, by position.
-  alignas(16) Bits values[kTileElements];
-  std::uint32_t changed[kBitmapWords];
-  /// Changes in the words before each one.
-  std::uint32_t before[kBitmapWords];
-  std::uint32_t high_bits[kBitmapWords + 1];
-  std::uint32_t warp_changes[kWarps];
-  std::uint64_t log_offset;
-};
-
-struct Views {
-  Piece piece;
-  View weights;
-  View baseline;
-  NonFiniteTest nonfinite;
-};
-
-template <class Bits>
-__device__ __forceinline__ bool holds_octets(const View& view) {
-  return view.col_stride == sizeof(Bits) && is_aligned(view.data, alignof(Octet<Bits>)) &&
-         view.row_stride % static_cast<std::int64_t>(alignof(Octet<Bits>)) == 0;
-}
-
-// Both compares fill `values` and `changed` and update the baseline. They return whether this
-// thread saw a non-finite value. Positions outside the piece count as zeros on both sides.
-template <class Caster>
-__device__ __forceinline__ bool compare_octets(const Views& views,
-                                               Shared<typename Caster::To>& shared) {
-  using From = typename Caster::From;
-  using To = typename Caster::To;
-  const Piece& piece = views.piece;
-  Octet<From> stored[kOctetsPerThread] = {};
-  Octet<To> was[kOctetsPerThread] = {};
-  const auto place = [&](const View& view, std::uint32_t position, std::uint32_t size) {
-    return view.data + piece.row_of(position) * view.row_stride + piece.col_of(position) * size;
-  };
-#pragma unroll
-  for (std::uint32_t k = 0; k < kOctetsPerThread; ++k) {
-    const std::uint32_t position = (k * kThreads + threadIdx.x) * 8;
-    if (!piece.holds(position)) continue;
-    stored[k] = *reinterpret_cast<const Octet<From>*>(place(views.weights, position, sizeof(From)));
-    was[k] = *reinterpret_cast<const Octet<To>*>(place(views.baseline, position, sizeof(To)));
-  }
-  bool nonfinite = false;
-#pragma unroll
-  for (std::uint32_t k = 0; k < kOctetsPerThread; ++k) {
-    const std::uint32_t octet = k * kThreads + threadIdx.x;
-    const Octet<To> now = cast_octet<Caster>(stored[k]);
-    std::uint32_t differ = 0;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      differ |= static_cast<std::uint32_t>(now[i] != was[k][i]) << i;
-      nonfinite |= views.nonfinite.matches(now[i]);
-    }
-    reinterpret_cast<std::uint8_t*>(shared.changed)[octet] = static_cast<std::uint8_t>(differ);
-    reinterpret_cast<Octet<To>*>(shared.values)[octet] = now;
-    // Lanes that share a 32-byte sector all write, or memory would have to read it again.
-#pragma unroll
-    for (std::uint32_t lanes = 1; lanes * sizeof(now) < 32; lanes *= 2) {
-      differ |= __shfl_xor_sync(kAllLanes, differ, lanes);
-    }
-    if (differ != 0 && piece.holds(octet * 8)) {
-      *reinterpret_cast<Octet<To>*>(place(views.baseline, octet * 8, sizeof(To))) = now;
-    }
-  }
-  return nonfinite;
-}
-
-template <class Caster>
-__device__ __forceinline__ bool compare_elements(const Views& views,
-                                                 Shared<typename Caster::To>& shared) {
-  using To = typename Caster::To;
-  const Piece& piece = views.piece;
-  bool nonfinite = false;
-  shared.changed[threadIdx.x] = 0;
-  __syncthreads();
-  for (std::uint32_t first = threadIdx.x; first - threadIdx.x < piece.span();
-       first += kLoadsAtOnce * kThreads) {
-    const auto place = [&](const View& view, std::uint32_t position) {
-      return view.at(piece.row_of(position), piece.col_of(position));
-    };
-    typename Caster::From stored[kLoadsAtOnce] = {};
-    To was[kLoadsAtOnce] = {};
-#pragma unroll
-    for (std::uint32_t k = 0, position = first; k < kLoadsAtOnce; ++k, position += kThreads) {
-      if (!piece.holds(position)) continue;
-      stored[k] = load<typename Caster::From>(place(views.weights, position));
-      was[k] = *reinterpret_cast<const To*>(place(views.baseline, position));
-    }
-#pragma unroll
-    for (std::uint32_t k = 0, position = first; k < kLoadsAtOnce; ++k, position += kThreads) {
-      const To now = Caster::apply(stored[k]);
-      if (now != was[k]) *reinterpret_cast<To*>(place(views.baseline, position)) = now;
-      shared.values[position] = now;
-      nonfinite |= views.nonfinite.matches(now);
-      const std::uint32_t word = __ballot_sync(kAllLanes, now != was[k]);
-      if (position % kWarp == 0) shared.changed[position / kWarp] = word;
-    }
-  }
-  return nonfinite;
-}
 
 template <class Bits>
 __device__ void report_nonfinite(const Views& views, const Shared<Bits>& shared,
@@ -183,9 +45,10 @@ __device__ __forceinline__ std::uint32_t count_changes(Shared<Bits>& shared) {
 
 // For one thread. Returns the record's offset in the log, or kNoRoom.
 __device__ __forceinline__ std::uint64_t reserve(const DiffJob& job, std::uint32_t number,
-                                                 std::uint32_t changes, const Record& record) {
+                                                 std::uint32_t changes, const Record& record,
+                                                 bool logged) {
   const std::uint32_t bytes = align_up(record.bytes(), kLogAlignment);
-  const std::uint64_t cursor = atomicAdd(&job.totals->cursor, bytes);
+  const std::uint64_t cursor = logged ? atomicAdd(&job.totals->cursor, bytes) : job.window.bytes;
   atomicAdd(&job.totals->changed_elements, changes);
   if (cursor + bytes > job.window.bytes) {
     atomicAdd(&job.totals->overflowed_pieces, 1);
@@ -257,36 +120,47 @@ __device__ __forceinline__ void write_whole(const Shared<Bits>& shared, const Pi
 
 template <class Caster>
 __global__ void __launch_bounds__(kThreads) diff_pieces(const DiffJob job, std::uint32_t first) {
-  using From = typename Caster::From;
   using To = typename Caster::To;
   __shared__ Shared<To> shared;
 
   const std::uint32_t number = first + blockIdx.x;
-  const SourceSlab& slab = job.table.slabs[job.table.slab_of_piece[number]];
+  const std::uint32_t index = job.table.slab_of_piece[number];
+  const SourceSlab& slab = job.table.slabs[index];
   const Piece piece = slab.area.piece(number - slab.first_piece);
   const Views views{piece, slab.at(slab.weights, piece), slab.at(slab.baseline, piece),
-                    slab.nonfinite};
+                    slab.nonfinite, slab.scales};
+  const BaselineKind kind = slab.baseline_kind;
+  const bool fingerprinted = kind != BaselineKind::kOwn || job.table.shared[index] != 0;
 
   shared.high_bits[threadIdx.x] = 0;
   if (threadIdx.x == 0) shared.high_bits[kThreads] = 0;
-  bool nonfinite = false;
-  if constexpr (sizeof(From) <= 4) {
-    const bool in_octets = piece.cols % 8 == 0 && holds_octets<From>(views.weights) &&
-                           holds_octets<To>(views.baseline);
-    nonfinite =
-        in_octets ? compare_octets<Caster>(views, shared) : compare_elements<Caster>(views, shared);
-  } else {
-    nonfinite = compare_elements<Caster>(views, shared);
+  // Whether the piece goes whole because its old bits are unknown.
+  bool unknown = false;
+  if (kind == BaselineKind::kLent) {
+    read_piece<CopyBits<To>>(views, views.baseline, shared);
+    __syncthreads();
+    unknown = fingerprint_values(piece, shared) != job.table.fingerprints[number];
+    if (unknown && threadIdx.x == 0) atomicAdd(&job.totals->rewritten_pieces, 1);
   }
+  const bool none = kind == BaselineKind::kNone;
+  if (none) shared.changed[threadIdx.x] = 0;
+  const bool nonfinite =
+      none ? read_piece<Caster>(views, views.weights, shared) : compare<Caster>(views, shared);
   if (__syncthreads_or(nonfinite) != 0) report_nonfinite(views, shared, number, job.totals);
 
-  const std::uint32_t changes = count_changes(shared);
+  std::uint64_t fingerprint = 0;
+  if (fingerprinted) fingerprint = fingerprint_values(piece, shared);
+  if (none) unknown = fingerprint != job.table.fingerprints[number];
+  std::uint32_t changes =
+      count_changes(shared);  // past its barrier, all have read the old fingerprint
+  if (fingerprinted && threadIdx.x == 0) job.table.fingerprints[number] = fingerprint;
+  if (unknown) changes = piece.elements();
   if (changes == 0) {
     if (threadIdx.x == 0) job.manifest[number] = ManifestEntry();
     return;
   }
   const Record record = Record::best(changes, piece, sizeof(To));
-  if (threadIdx.x == 0) shared.log_offset = reserve(job, number, changes, record);
+  if (threadIdx.x == 0) shared.log_offset = reserve(job, number, changes, record, !none);
   __syncthreads();
   if (shared.log_offset == kNoRoom) return;
 
@@ -304,19 +178,29 @@ using DiffKernel = void (*)(DiffJob, std::uint32_t);
 
 // In the order of Cast. One kernel for each, so that the widest does not set the others' registers.
 const DiffKernel kKernels[kPublishingCasts] = {
-    diff_pieces<CopyBits<std::uint8_t>>,           diff_pieces<CopyBits<std::uint16_t>>,
-    diff_pieces<CopyBits<std::uint32_t>>,          diff_pieces<CopyBits<std::uint64_t>>,
-    diff_pieces<Narrow<Cast::kFloat32ToBFloat16>>, diff_pieces<Narrow<Cast::kFloat32ToFloat16>>,
+    diff_pieces<CopyBits<std::uint8_t>>,
+    diff_pieces<CopyBits<std::uint16_t>>,
+    diff_pieces<CopyBits<std::uint32_t>>,
+    diff_pieces<CopyBits<std::uint64_t>>,
+    diff_pieces<Narrow<Cast::kFloat32ToBFloat16>>,
+    diff_pieces<Narrow<Cast::kFloat32ToFloat16>>,
+    diff_pieces<Quantize<Cast::kBFloat16ToFloat8>>,
+    diff_pieces<Quantize<Cast::kFloat16ToFloat8>>,
+    diff_pieces<Quantize<Cast::kFloat32ToFloat8>>,
 };
 
 }  // namespace
 
 void diff(const DiffJob& job, cudaStream_t stream) {
-  check_call(cudaMemsetAsync(job.totals, 0, sizeof(DiffTotals), stream), "cudaMemsetAsync");
+  if (job.phase == Phase::kEarly) {
+    check_call(cudaMemsetAsync(job.totals, 0, sizeof(DiffTotals), stream), "cudaMemsetAsync");
+    find_scales(job, stream);
+  }
   for (int cast = 0; cast < kPublishingCasts; ++cast) {
-    const std::uint32_t first = job.table.first_piece_of_cast[cast];
-    const std::uint32_t count = job.table.first_piece_of_cast[cast + 1] - first;
-    if (count != 0) launch(kKernels[cast], dim3(count), kThreads, stream, job, first);
+    const PieceRange range = job.table.pieces(job.phase, cast, cast + 1);
+    if (range.size() != 0) {
+      launch(kKernels[cast], dim3(range.size()), kThreads, stream, job, range.first);
+    }
   }
 }
 

@@ -10,24 +10,29 @@
 
 namespace weightwire::cuda {
 
-/// One launch for each cast in use. Zeroes the totals first.
+/// One launch for each cast in use.
 void diff(const DiffJob& job, cudaStream_t stream);
 
-/// The job's moves are in device memory.
-void pack(const PackJob& job, cudaStream_t stream);
+/// The first part of an early diff().
+void find_scales(const DiffJob& job, cudaStream_t stream);
 
-/// Sums the chunk and, if it has a table, counts its unsound entries. Zeroes the totals first.
+/// The job's moves are in device memory. Counts the pieces that fail their fingerprint.
+void pack(const PackJob& job, CheckTotals* totals, cudaStream_t stream);
+
+/// Sums the chunk and, if it has a table, counts its unsound entries.
 void check(const StagedChunk& chunk, std::uint64_t seed, CheckTotals* totals, cudaStream_t stream);
 
 /// One launch for each 96 chunks, which are in host memory.
 void install(const StagedChunk* chunks, std::size_t count, cudaStream_t stream);
 
 void load_diff_kernels();
+void load_scan_kernel();
 void load_chunk_kernels();
 void load_install_kernel();
 
 inline void load_kernels() {
   load_diff_kernels();
+  load_scan_kernel();
   load_chunk_kernels();
   load_install_kernel();
 }

@@ -38,6 +38,14 @@ __device__ __forceinline__ std::uint32_t rank_in(std::uint32_t bits, std::uint32
   return __popc(bits & ((1U << lane) - 1));
 }
 
+/// Every lane gets the sum.
+__device__ __forceinline__ std::uint64_t sum_over_warp(unsigned long long value) {
+  for (std::uint32_t lanes = kWarp / 2; lanes > 0; lanes /= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, lanes);
+  }
+  return value;
+}
+
 /// Copies rows with one warp, in the widest unit that both sides are aligned for.
 template <class Unit>
 __device__ __forceinline__ bool copy_rows_in(std::byte* to, std::int64_t to_stride,

@@ -15,6 +15,7 @@ void throw_failure(const Failure& failure) {
     case ErrorKind::kDevice: throw DeviceError(failure.message);
     case ErrorKind::kMemory: throw MemoryError(failure.message);
     case ErrorKind::kCheckpoint: throw CheckpointError(failure.message);
+    case ErrorKind::kDivergence: throw DivergenceError(failure.message);
     default: throw Error(failure.message);
   }
 }
@@ -40,6 +41,8 @@ Failure current_failure() {
     return {ErrorKind::kMemory, error.what()};
   } catch (const CheckpointError& error) {
     return {ErrorKind::kCheckpoint, error.what()};
+  } catch (const DivergenceError& error) {
+    return {ErrorKind::kDivergence, error.what()};
   } catch (const std::bad_alloc&) {
     return {ErrorKind::kMemory, "out of host memory"};
   } catch (const std::exception& error) {

@@ -22,6 +22,7 @@ enum class ErrorKind : std::uint8_t {
   kDevice = 7,
   kMemory = 8,
   kCheckpoint = 9,
+  kDivergence = 10,
 };
 
 struct Failure {

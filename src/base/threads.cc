@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <future>
 #include <system_error>
 
 #include "base/failure.h"
@@ -45,6 +46,13 @@ void Worker::post(std::function<void()> job) {
     jobs_.push_back(std::move(job));
   }
   wake_.notify_one();
+}
+
+void Worker::call(const std::function<void()>& job) {
+  const auto task = std::make_shared<std::packaged_task<void()>>(job);
+  std::future<void> done = task->get_future();
+  post([task] { (*task)(); });
+  done.get();
 }
 
 void Worker::stop() {

@@ -26,6 +26,8 @@ class Worker {
   ~Worker() { stop(); }
 
   void post(std::function<void()> job);
+  /// Runs `job`, which may throw, and waits for it. Only before stop().
+  void call(const std::function<void()>& job);
   /// Finishes the running job, and drops the others and all later ones.
   void stop();
 

@@ -224,14 +224,38 @@ std::vector<StoredTensor> list_checkpoint(const fs::path& path) {
   return tensors;
 }
 
-void read_tensor(const StoredTensor& stored, std::uint64_t first, std::span<std::byte> into) {
-  std::ifstream stream = open_file(stored.file);
-  stream.seekg(static_cast<std::streamoff>(stored.offset + first));
-  if (!stream.read(reinterpret_cast<char*>(into.data()),
-                   static_cast<std::streamsize>(into.size()))) {
-    fail<CheckpointError>("{} ended inside '{}'; it has changed since it was opened",
-                          stored.file.string(), stored.tensor.name);
+std::string lay_out_safetensors(std::vector<StoredTensor>& tensors, const Version& version) {
+  // Widest first, so that every tensor is aligned.
+  std::ranges::stable_sort(tensors, std::greater(), [](const StoredTensor& stored) {
+    return dtype_size(stored.tensor.dtype);
+  });
+  Json json = {{"__metadata__", {{"format", "pt"}, {"weightwire_version", version.cache_key()}}}};
+  std::uint64_t end = 0;
+  for (StoredTensor& stored : tensors) {
+    const LogicalTensor& tensor = stored.tensor;
+    if (json.contains(tensor.name)) {
+      fail<CheckpointError>("safetensors cannot hold a tensor named '{}'", tensor.name);
+    }
+    stored.bytes = tensor.matrix().elements() * dtype_size(tensor.dtype);
+    stored.offset = std::exchange(end, end + stored.bytes);
+    json[tensor.name] = {{"dtype", kDTypeNames.at(static_cast<std::size_t>(tensor.dtype))},
+                         {"shape", tensor.shape},
+                         {"data_offsets", {stored.offset, end}}};
   }
+  std::string header;
+  try {
+    header = json.dump();
+  } catch (const Json::exception& error) {
+    fail<CheckpointError>("safetensors needs names in UTF-8: {}", error.what());
+  }
+  header.resize(align_up(header.size(), 8), ' ');
+  if (header.size() > kMaxHeaderBytes) {
+    fail<CheckpointError>("one safetensors file cannot describe {} tensors", tensors.size());
+  }
+  const auto length = std::bit_cast<std::array<char, 8>>(std::uint64_t{header.size()});
+  header.insert(header.begin(), length.begin(), length.end());
+  for (StoredTensor& stored : tensors) stored.offset += header.size();
+  return header;
 }
 
 }  // namespace weightwire

@@ -1,14 +1,15 @@
-// Reads Hugging Face safetensors checkpoints.
+// The safetensors format, and the folders that Hugging Face keeps it in.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
-#include <span>
+
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "layout/layout.h"
+#include "weightwire/version.h"
 
 namespace weightwire {
 
@@ -29,7 +30,8 @@ std::vector<StoredTensor> parse_safetensors_header(std::string_view header,
                                                    const std::filesystem::path& file,
                                                    std::uint64_t file_bytes);
 
-/// Reads `into.size()` of a tensor's bytes, from its byte `first` on. Throws CheckpointError.
-void read_tensor(const StoredTensor& stored, std::uint64_t first, std::span<std::byte> into);
+/// All that comes before the data in a file of `tensors`, whose places it sets. Throws
+/// CheckpointError.
+std::string lay_out_safetensors(std::vector<StoredTensor>& tensors, const Version& version);
 
 }  // namespace weightwire

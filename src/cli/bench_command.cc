@@ -1,3 +1,4 @@
+// The commands that take a model and two layouts: bench and plan.
 #include <charconv>
 #include <memory>
 
@@ -5,57 +6,106 @@
 #include "bench.h"
 #include "cli/command.h"
 #include "net/address.h"
+#include "plan.h"
 #include "transport/transport.h"
 
 namespace weightwire::cli {
 namespace {
 
 // "0.01" or "1%".
-double parse_share(const std::string& text) {
+double parse_share(const char* flag, const std::string& text) {
   const bool percent = text.ends_with('%');
   const char* end = text.data() + text.size() - (percent ? 1 : 0);
   double value = 0;
   const auto [stop, error] = std::from_chars(text.data(), end, value);
   if (percent) value /= 100;
   if (error == std::errc() && stop == end && value >= 0 && value <= 1) return value;
-  fail<UsageError>("--density is '{}'; give a share from 0 to 1, such as 0.01 or 1%", text);
+  fail<UsageError>("{} is '{}'; give a share from 0 to 1, such as 0.01 or 1%", flag, text);
 }
 
-}  // namespace
-
-Command add_bench(CLI::App& program) {
-  const auto options = std::make_shared<bench::Options>();
-  CLI::App* app = program.add_subcommand(
-      "bench", "Run a trainer and engines on this host, check every byte, and time the updates");
-  const CLI::Validator some_ranks = CLI::Range(1, 64);
-
-  CLI::Option* model = app->add_option("--model", options->model,
-                                       "A Hugging Face folder of safetensors files, served as bf16")
-                           ->type_name("DIR");
+void add_workload_flags(CLI::App* app, const std::shared_ptr<bench::Options>& options) {
+  CLI::Option* model =
+      app->add_option("--model", options->model,
+                      "A Hugging Face folder of safetensors files, served as bf16")
+          ->type_name("DIR")
+          ->check([](const std::string& text) { return text.empty() ? "give a folder" : ""; });
   app->add_option_function<std::string>(
          "--size", [options](const std::string& text) { options->size = parse_size(text); },
          "The size of the built-in model, in bf16")
       ->type_name("SIZE")
       ->default_str("256MiB")
       ->excludes(model);
+  CLI::Option* layers =
+      app->add_option("--layers", options->layers, "Its layers; by default as its size suggests")
+          ->check(CLI::Range(1, 10'000))
+          ->excludes(model);
+  CLI::Option* experts =
+      app->add_option("--experts", options->experts, "Give each of its layers this many experts")
+          ->check(CLI::Range(1, 4096))
+          ->excludes(model);
+  app->add_option("--tensors", options->tensors, "Make it this many equal matrices instead")
+      ->check(CLI::Range(1, 130'000))
+      ->excludes(model)
+      ->excludes(layers)
+      ->excludes(experts);
+  const auto add_layout = [&](const char* flag, bench::Parallelism& layout, const char* help) {
+    app->add_option_function<std::string>(
+           flag,
+           [&layout](const std::string& text) {
+             layout = bench::Parallelism::parse(text, layout.side);
+           },
+           help)
+        ->type_name("LAYOUT")
+        ->default_str("1");
+  };
+  add_layout("--trainers", options->trainers,
+             "Trainer ranks under FSDP, or degrees such as dp=2,pp=2,fsdp=4,tp=2,ep=8");
+  add_layout("--engines", options->engines,
+             "Ranks in each replica under TP, or degrees such as pp=2,tp=4,ep=4");
+  app->add_option("--replicas", options->replicas, "Engine replicas")
+      ->capture_default_str()
+      ->check(CLI::Range(1, 1024));
+  app->add_option("--baseline", options->baseline,
+                  "Where the trainer keeps the last published bits")
+      ->capture_default_str()
+      ->transform(CLI::IsMember({"device", "lent", "host", "none"}, CLI::ignore_case));
+}
+
+}  // namespace
+
+Command add_plan(CLI::App& program) {
+  const auto options = std::make_shared<bench::Options>();
+  CLI::App* app = program.add_subcommand(
+      "plan", "Show who sends what to whom, and the memory needed, with no weights loaded");
+  add_workload_flags(app, options);
+  return {app, [options](const Print& print) {
+            const Json plan = bench::plan(*options);
+            print({plan, bench::format_plan(plan)});
+          }};
+}
+
+Command add_bench(CLI::App& program) {
+  const auto options = std::make_shared<bench::Options>();
+  CLI::App* app = program.add_subcommand(
+      "bench", "Run a trainer and engines on this host, check every byte, and time the updates");
+  add_workload_flags(app, options);
+  app->add_option_function<std::string>(
+         "--touched",
+         [options](const std::string& text) { options->touched = parse_share("--touched", text); },
+         "The share of the experts that a step trains")
+      ->type_name("SHARE")
+      ->default_str("0.5");
   CLI::Option* density =
       app->add_option_function<std::string>(
              "--density",
-             [options](const std::string& text) { options->density = parse_share(text); },
+             [options](const std::string& text) {
+               options->density = parse_share("--density", text);
+             },
              "Change this share of the weights at each step, instead of running AdamW")
           ->type_name("SHARE");
   app->add_option("--lr", options->learning_rate, "AdamW's learning rate")
       ->capture_default_str()
       ->excludes(density);
-  app->add_option("--trainers", options->trainers, "Trainer ranks")
-      ->capture_default_str()
-      ->check(some_ranks);
-  app->add_option("--engines", options->engines, "Ranks in each replica")
-      ->capture_default_str()
-      ->check(some_ranks);
-  app->add_option("--replicas", options->replicas, "Engine replicas")
-      ->capture_default_str()
-      ->check(some_ranks);
   app->add_option("--device", options->device,
                   "Where the weights are; by default a GPU if there is one")
       ->transform(CLI::IsMember({"cpu", "cuda"}, CLI::ignore_case));
@@ -76,20 +126,18 @@ Command add_bench(CLI::App& program) {
       ->type_name("HOST:PORT")
       ->capture_default_str();
 
-  return {app, [options, model] {
-            if (*model && options->model.empty()) {
-              fail<UsageError>("--model is empty; give a folder");
-            }
+  return {app, [options](const Print& print) {
             if (!(options->learning_rate >= 0 && options->learning_rate <= 1)) {
               fail<UsageError>("--lr is {}; give a rate from 0 to 1, such as 1e-6",
                                options->learning_rate);
             }
             require_transport_choice(options->transport);
             net::Address::parse(options->address);
-            ProgressLine progress;
-            const Json report =
-                bench::run(*options, [&](const std::string& line) { progress.show(line); });
-            return Result{report, bench::format_report(report), report.at("exact")};
+            const Json report = [&] {
+              ProgressLine progress;
+              return bench::run(*options, [&](const std::string& line) { progress.show(line); });
+            }();
+            print({report, bench::format_report(report), report.at("exact")});
           }};
 }
 

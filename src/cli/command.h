@@ -17,10 +17,13 @@ struct Result {
   bool ok = true;
 };
 
+/// Prints a result to stdout, in the form that was asked for. A subcommand calls it once.
+using Print = std::function<void(const Result&)>;
+
 /// A subcommand whose flags have been declared. `run` is called once they are parsed.
 struct Command {
   CLI::App* app;
-  std::function<Result()> run;
+  std::function<void(const Print&)> run;
 };
 
 /// Tells people on stderr what is going on: in one line that rewrites itself on a terminal, and
@@ -40,5 +43,8 @@ class ProgressLine {
 };
 
 Command add_bench(CLI::App& program);
+Command add_plan(CLI::App& program);
+Command add_publish(CLI::App& program);
+Command add_save(CLI::App& program);
 
 }  // namespace weightwire::cli

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <iostream>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "base/failure.h"
@@ -15,7 +16,7 @@ constexpr int kFailed = 1;
 constexpr int kBadUsage = 2;
 
 void print(const Json& json) {
-  std::cout << json.dump(-1, ' ', false, Json::error_handler_t::replace) << '\n';
+  std::cout << json.dump(-1, ' ', false, Json::error_handler_t::replace) << '\n' << std::flush;
 }
 
 int report_error(const std::string& message, bool as_json, int status) {
@@ -24,11 +25,12 @@ int report_error(const std::string& message, bool as_json, int status) {
   return status;
 }
 
-int run(int argc, char** argv, bool as_json) {
+int run(int argc, char** argv, bool& as_json) {
   CLI::App program("Keeps inference engines' weights in step with a trainer", "weightwire");
   program.set_version_flag("--version", "weightwire " + std::string(library_version()));
   program.require_subcommand(0, 1);
-  const std::vector<Command> commands = {add_bench(program)};
+  const std::vector<Command> commands = {add_bench(program), add_plan(program),
+                                         add_publish(program), add_save(program)};
   for (const Command& command : commands) {
     command.app->add_flag("--json")->description("Print one JSON object to stdout");
   }
@@ -43,13 +45,14 @@ int run(int argc, char** argv, bool as_json) {
   }
   for (const Command& command : commands) {
     if (!command.app->parsed()) continue;
-    const Result result = command.run();
-    if (as_json) {
-      print(result.json);
-    } else {
-      std::cout << result.text;
-    }
-    return result.ok ? 0 : kFailed;
+    bool ok = true;
+    command.run([&](const Result& result) {
+      ok = result.ok;
+      // stdout takes one object, so a later error goes to stderr alone.
+      if (std::exchange(as_json, false)) return print(result.json);
+      std::cout << result.text << std::flush;
+    });
+    return ok ? 0 : kFailed;
   }
   std::cerr << program.help();
   return kBadUsage;
@@ -61,7 +64,7 @@ int run(int argc, char** argv, bool as_json) {
 int main(int argc, char** argv) {
   using namespace weightwire;
   // Known before parsing, so that a bad flag is answered in JSON too.
-  const bool as_json = std::find(argv + 1, argv + argc, std::string_view("--json")) != argv + argc;
+  bool as_json = std::find(argv + 1, argv + argc, std::string_view("--json")) != argv + argc;
   try {
     return cli::run(argc, argv, as_json);
   } catch (...) {

@@ -1,4 +1,4 @@
-// The casts, on bits, so that every back end rounds alike whatever its floating-point mode.
+// The casts, on bits, so that every back end rounds alike.
 #pragma once
 
 #include <bit>
@@ -7,6 +7,7 @@
 
 #include "base/host_device.h"
 #include "layout/dtype.h"
+#include "layout/geometry.h"
 
 namespace weightwire {
 
@@ -42,6 +43,37 @@ WW_HOST_DEVICE std::uint32_t float16_to_float32(std::uint16_t bits) {
   return sign | ((top + 103) << 23) | ((size << (23 - top)) & 0x7fffffU);
 }
 
+WW_HOST_DEVICE float as_float(std::uint32_t bits) {
+  float value = 0;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+WW_HOST_DEVICE std::uint32_t bits_of(float value) {
+  std::uint32_t bits = 0;
+  memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
+/// The scale of a group whose largest finite magnitude is `size`. It never falls as `size` grows,
+/// so the largest of the scales of a group's parts is the group's.
+WW_HOST_DEVICE std::uint32_t scale_for(std::uint32_t size) {
+  return bits_of(max_of(as_float(size), 1e-12F) / 448.0F);
+}
+
+/// The quotient, rounded to nearest even and held within 448. What is not finite becomes a NaN.
+/// Without a branch, so that a CPU does it in vectors.
+WW_HOST_DEVICE std::uint8_t float32_to_float8(std::uint32_t bits, std::uint32_t scale) {
+  const std::uint32_t size = bits & 0x7fffffffU;
+  const std::uint32_t scaled = min_of(bits_of(as_float(size) / as_float(scale)), 0x43e00000U);
+  const std::uint32_t normal = (scaled - (120U << 23) + 0x7ffffU + ((scaled >> 20) & 1U)) >> 20;
+  // The last place of 2^14 is the smallest e4m3 number, so the sum does the rounding.
+  const std::uint32_t subnormal = bits_of(as_float(scaled) + 16384.0F) - 0x46800000U;
+  const std::uint32_t is_small = 0U - static_cast<std::uint32_t>(scaled < (121U << 23));
+  const std::uint32_t nan = size >= 0x7f800000U ? 0x7fU : 0U;
+  return (bits >> 24 & 0x80U) | (subnormal & is_small) | (normal & ~is_small) | nan;
+}
+
 template <class Bits>
 struct CopyBits {
   static constexpr Cast kCast = static_cast<Cast>(std::countr_zero(sizeof(Bits)));
@@ -70,6 +102,48 @@ struct Widen {
   }
 };
 
+template <Cast kWhich>
+struct Quantize {
+  static constexpr Cast kCast = kWhich;
+  using From = std::conditional_t<kCast == Cast::kFloat32ToFloat8, std::uint32_t, std::uint16_t>;
+  using To = std::uint8_t;
+
+  static WW_HOST_DEVICE std::uint32_t widen(From bits) {
+    if constexpr (kCast == Cast::kFloat16ToFloat8) {
+      return float16_to_float32(bits);
+    } else {
+      return std::uint32_t{bits} << (32 - 8 * sizeof(From));
+    }
+  }
+  /// Its magnitude, or 0 if it is not finite. Magnitudes are ordered as their bits are.
+  static WW_HOST_DEVICE From finite_size(From bits) {
+    constexpr std::uint32_t kInfinity = sizeof(From) == 4                 ? 0x7f800000U
+                                        : kCast == Cast::kFloat16ToFloat8 ? 0x7c00U
+                                                                          : 0x7f80U;
+    const auto size = static_cast<From>(bits & (static_cast<From>(~From{0}) >> 1));
+    return size < kInfinity ? size : From{0};
+  }
+  static WW_HOST_DEVICE To apply(From bits, std::uint32_t scale) {
+    return float32_to_float8(widen(bits), scale);
+  }
+};
+
+template <class Caster>
+constexpr bool kQuantizes = quantizes(Caster::kCast);
+
+/// Element (row, col) of a tensor's matrix, as it is served.
+template <class Caster>
+WW_HOST_DEVICE typename Caster::To serve(typename Caster::From bits,
+                                         [[maybe_unused]] const ScaleMap& scales,
+                                         [[maybe_unused]] std::int64_t row,
+                                         [[maybe_unused]] std::int64_t col) {
+  if constexpr (kQuantizes<Caster>) {
+    return Caster::apply(bits, *scales.at(row, col));
+  } else {
+    return Caster::apply(bits);
+  }
+}
+
 template <class Caster>
 constexpr bool kIsCopy = std::is_same_v<typename Caster::From, typename Caster::To>;
 
@@ -90,7 +164,10 @@ WW_HOST_DEVICE void visit_cast(Cast cast, const Visit& visit) {
   }
   if constexpr (kDirection == Direction::kPublishing) {
     if (cast == Cast::kFloat32ToBFloat16) return visit(Narrow<Cast::kFloat32ToBFloat16>{});
-    return visit(Narrow<Cast::kFloat32ToFloat16>{});
+    if (cast == Cast::kFloat32ToFloat16) return visit(Narrow<Cast::kFloat32ToFloat16>{});
+    if (cast == Cast::kBFloat16ToFloat8) return visit(Quantize<Cast::kBFloat16ToFloat8>{});
+    if (cast == Cast::kFloat16ToFloat8) return visit(Quantize<Cast::kFloat16ToFloat8>{});
+    return visit(Quantize<Cast::kFloat32ToFloat8>{});
   } else {
     if (cast == Cast::kBFloat16ToFloat32) return visit(Widen<Cast::kBFloat16ToFloat32>{});
     return visit(Widen<Cast::kFloat16ToFloat32>{});

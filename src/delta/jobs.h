@@ -10,6 +10,10 @@
 
 namespace weightwire {
 
+/// Whose memory a slab's baseline is. The caller may change its own at any time, so what is read
+/// from there counts only if it has the fingerprint that the last pass left.
+enum class BaselineKind : std::uint8_t { kOwn, kLent, kNone };
+
 /// A trainer slab.
 struct SourceSlab {
   Area area;
@@ -20,22 +24,48 @@ struct SourceSlab {
   Cast cast = Cast::kCopy16;
   /// Of a served element.
   std::uint8_t element_bytes = 0;
+  BaselineKind baseline_kind = BaselineKind::kOwn;
+  ScaleMap scales = {};
+  /// If it is not null, `weights` is a snapshot of this.
+  View origin = {};
 
-  /// The part of `view`, which is `weights` or `baseline`, that starts at `piece`.
+  /// The part of `view`, which is one of those above, that starts at `piece`.
   [[nodiscard]] WW_HOST_DEVICE View at(const View& view, const Piece& piece) const {
     return view.from(piece.row - area.rect.row, piece.col - area.rect.col);
   }
 };
 
-constexpr int kPublishingCasts = static_cast<int>(Cast::kFloat32ToFloat16) + 1;
+constexpr int kPublishingCasts = static_cast<int>(Cast::kFloat32ToFloat8) + 1;
+
+/// A pass takes the late pieces once other ranks have had their say in their scales.
+enum class Phase : std::uint8_t { kEarly, kLate };
+
+struct PieceRange {
+  std::uint32_t first = 0;
+  std::uint32_t end = 0;
+
+  [[nodiscard]] std::uint32_t size() const { return end - first; }
+};
 
 struct SourceTable {
   const SourceSlab* slabs = nullptr;
   const std::uint32_t* slab_of_piece = nullptr;
-  /// Pieces are numbered by cast: those of cast c start here at c, and end at c + 1.
-  std::uint32_t first_piece_of_cast[kPublishingCasts + 1] = {};
+  /// For each slab: whether another holds the same box, so that its fingerprints are wanted.
+  const std::uint8_t* shared = nullptr;
+  /// For each piece that is shared, or has no baseline of the library's own.
+  std::uint64_t* fingerprints = nullptr;
+  /// Pieces are numbered by phase, and then by cast. Each such run starts at an element of this.
+  std::uint32_t starts[2 * kPublishingCasts + 1] = {};
 
-  [[nodiscard]] std::uint32_t pieces() const { return first_piece_of_cast[kPublishingCasts]; }
+  [[nodiscard]] std::uint32_t pieces() const { return starts[2 * kPublishingCasts]; }
+  /// Of the casts from `first` up to `end`.
+  [[nodiscard]] PieceRange pieces(Phase phase, int first = 0, int end = kPublishingCasts) const {
+    const int before = phase == Phase::kLate ? kPublishingCasts : 0;
+    return {starts[before + first], starts[before + end]};
+  }
+  [[nodiscard]] PieceRange quantized(Phase phase) const {
+    return pieces(phase, static_cast<int>(Cast::kBFloat16ToFloat8));
+  }
 };
 
 /// The free part of the log's ring. A record that starts near the end runs on into spare bytes.
@@ -56,6 +86,8 @@ struct DiffTotals {
   /// On a cache line of its own, or a GPU would queue its atomics behind the cursor's.
   alignas(128) unsigned long long changed_elements = 0;
   unsigned long long overflowed_pieces = 0;
+  /// Of lent baselines that their owner has written to. They go whole.
+  unsigned long long rewritten_pieces = 0;
   /// The largest nonfinite_key(), which is that of the first such element; or zero.
   unsigned long long nonfinite = 0;
 
@@ -67,7 +99,8 @@ struct DiffTotals {
 };
 
 /// Casts the weights, compares them with the baseline, writes each changed piece's record to the
-/// log and its entry to the manifest, finds non-finite values and updates the baseline.
+/// log and its entry to the manifest, finds non-finite values and updates the baseline. The
+/// early phase first takes the snapshots and finds the scales. The late one adds to its totals.
 struct DiffJob {
   SourceTable table;
   std::byte* log = nullptr;
@@ -75,6 +108,10 @@ struct DiffJob {
   ManifestEntry* manifest = nullptr;
   DiffTotals* totals = nullptr;
   std::byte* scratch = nullptr;
+  /// The memory of all ScaleMaps.
+  std::byte* scales = nullptr;
+  std::size_t scale_bytes = 0;
+  Phase phase = Phase::kEarly;
 };
 
 /// One record's way into a chunk.
@@ -135,7 +172,7 @@ struct StagedChunk {
   }
 };
 
-/// What a check of a chunk adds up.
+/// What a check of a chunk adds up. For a pack, a bad entry is one that failed its fingerprint.
 struct CheckTotals {
   unsigned long long checksum = 0;
   unsigned long long bad_entries = 0;

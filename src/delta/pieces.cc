@@ -9,6 +9,7 @@ namespace weightwire {
 namespace {
 
 std::size_t baseline_bytes_of(const SourceSlab& slab) {
+  if (slab.baseline_kind != BaselineKind::kOwn) return 0;
   return align_up<std::size_t>(slab.area.rect.elements() * slab.element_bytes, 64);
 }
 
@@ -22,7 +23,9 @@ std::uint32_t number_pieces(const Area& area, std::uint32_t& total) {
   return std::exchange(total, total + area.pieces());
 }
 
-SourcePieces::SourcePieces(const Shards& shards) {
+SourcePieces::SourcePieces(const Shards& shards, Baseline baseline) {
+  const BaselineKind unlent =
+      baseline == Baseline::kNone ? BaselineKind::kNone : BaselineKind::kOwn;
   const Layout& layout = shards.layout();
   for (std::uint32_t i = 0; i < layout.slabs.size(); ++i) {
     const Slab& slab = layout.slabs[i];
@@ -31,20 +34,28 @@ SourcePieces::SourcePieces(const Shards& shards) {
     slabs_.push_back(
         {.area = layout.area(slab),
          .weights = memory.view,
+         .baseline = memory.lent,
          .nonfinite = memory.allow_nonfinite ? NonFiniteTest{} : nonfinite_test(served),
          .cast = publishing_cast(memory.stored, served).value(),
-         .element_bytes = static_cast<std::uint8_t>(dtype_size(served))});
+         .element_bytes = static_cast<std::uint8_t>(dtype_size(served)),
+         .baseline_kind = memory.lent.data != nullptr ? BaselineKind::kLent : unlent,
+         .scales = memory.scales,
+         .origin = memory.origin});
   }
   const auto owner_of = [&](std::uint32_t i) {
     const std::uint32_t first = layout.slabs[i].storage;
     const bool alike = slabs_[first].area.grid.col_shift == slabs_[i].area.grid.col_shift &&
-                       slabs_[first].nonfinite.mask == slabs_[i].nonfinite.mask;
+                       slabs_[first].nonfinite.mask == slabs_[i].nonfinite.mask &&
+                       slabs_[first].baseline == slabs_[i].baseline;
     return alike ? first : i;
   };
   std::uint32_t total = 0;
-  for (int cast = 0; cast < kPublishingCasts; ++cast) {
+  for (int run = 0; run < 2 * kPublishingCasts; ++run) {
     for (std::uint32_t i = 0; i < slabs_.size(); ++i) {
-      if (slabs_[i].cast != static_cast<Cast>(cast)) continue;
+      if (static_cast<int>(slabs_[i].cast) + (shards.memory()[i].late ? kPublishingCasts : 0) !=
+          run) {
+        continue;
+      }
       if (owner_of(i) != i) {
         slabs_[i].first_piece = slabs_[owner_of(i)].first_piece;
         continue;
@@ -53,15 +64,58 @@ SourcePieces::SourcePieces(const Shards& shards) {
       baseline_bytes_ += baseline_bytes_of(slabs_[i]);
       owners_.push_back(i);
     }
-    numbering_.first_piece_of_cast[cast + 1] = total;
+    numbering_.starts[run + 1] = total;
   }
 }
 
 void SourcePieces::place_baselines(std::byte* memory) {
   for (const std::uint32_t owner : owners_) {
     SourceSlab& slab = slabs_[owner];
+    if (slab.baseline_kind != BaselineKind::kOwn) continue;
     slab.baseline = {memory, slab.area.rect.cols * slab.element_bytes, slab.element_bytes};
     memory += baseline_bytes_of(slab);
+  }
+}
+
+void SourcePieces::relocate(const Shards& shards, std::vector<Relocation> relocations) {
+  const auto address = [](const void* at) { return reinterpret_cast<std::intptr_t>(at); };
+  const auto end_of = [&](const Relocation& each) {
+    return address(each.from) + static_cast<std::intptr_t>(each.bytes);
+  };
+  std::ranges::sort(relocations, {}, end_of);
+  std::vector<bool> used(relocations.size());
+  std::vector<std::string> problems;
+  std::vector<SourceSlab> moved = slabs_;
+  const auto follow = [&](std::size_t slab, View& view, std::size_t element_bytes) {
+    const Footprint bytes(view, moved[slab].area.rect, element_bytes);
+    const auto found = std::ranges::upper_bound(relocations, bytes.begin(), {}, end_of);
+    if (found == relocations.end() || address(found->from) >= bytes.end()) return;
+    used[found - relocations.begin()] = true;
+    if (address(found->from) > bytes.begin() || end_of(*found) < bytes.end()) {
+      problems.push_back(shards.label(slab) +
+                         " lies only partly in a range; give the whole storage");
+      return;
+    }
+    view.data = static_cast<std::byte*>(found->to) + (address(view.data) - address(found->from));
+  };
+  for (std::size_t i = 0; i < moved.size(); ++i) {
+    SourceSlab& slab = moved[i];
+    follow(i, slab.origin.data != nullptr ? slab.origin : slab.weights,
+           dtype_size(shards.memory()[i].stored));
+    if (slab.baseline_kind == BaselineKind::kLent) follow(i, slab.baseline, slab.element_bytes);
+  }
+  for (std::size_t i = 0; i < used.size(); ++i) {
+    if (!used[i]) {
+      problems.push_back(fmt::format("no view lies in the {} bytes at {}", relocations[i].bytes,
+                                     relocations[i].from));
+    }
+  }
+  refuse_layout(shards.owner() + " cannot rebind", problems);
+  // Only the views, since feeds read the rest meanwhile.
+  for (std::size_t i = 0; i < moved.size(); ++i) {
+    slabs_[i].weights = moved[i].weights;
+    slabs_[i].baseline = moved[i].baseline;
+    slabs_[i].origin = moved[i].origin;
   }
 }
 

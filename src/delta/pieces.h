@@ -12,12 +12,14 @@ namespace weightwire {
 /// A trainer rank's slabs, as its layout orders them, with their pieces numbered.
 class SourcePieces {
  public:
-  /// Baselines are left unset. Throws LayoutError if there are too many pieces.
-  explicit SourcePieces(const Shards& shards);
+  /// Its own baselines are left unset. Throws LayoutError if there are too many pieces.
+  SourcePieces(const Shards& shards, Baseline baseline);
 
   /// The memory that place_baselines() needs.
   [[nodiscard]] std::size_t baseline_bytes() const { return baseline_bytes_; }
   void place_baselines(std::byte* memory);
+  /// Moves the caller's views. Throws LayoutError, and then has moved none.
+  void relocate(const Shards& shards, std::vector<Relocation> relocations);
 
   [[nodiscard]] const std::vector<SourceSlab>& slabs() const { return slabs_; }
   /// The slabs that have pieces of their own. A tied slab uses those of the first of its kind.

@@ -5,39 +5,39 @@
 #include "layout/footprint.h"
 
 namespace weightwire {
-namespace {
-
-void require_accessible(const Shards& shards, Backend& backend, bool write) {
+void require_usable(const Shards& shards, Backend& backend, bool written) {
   std::vector<std::string> problems;
   const Layout& layout = shards.layout();
   std::vector<bool> reported(layout.tensors.size());
-  for (std::size_t i = 0; i < layout.slabs.size(); ++i) {
-    const Slab& slab = layout.slabs[i];
-    const SlabMemory& memory = shards.memory()[i];
-    const Footprint bytes(memory.view, slab.rect, dtype_size(memory.stored));
+  const auto check = [&](std::size_t slab, const View& view, const Footprint& bytes, bool write) {
     const auto reachable = [&](std::int64_t address) {
-      const std::int64_t from_first = address - reinterpret_cast<std::intptr_t>(memory.view.data);
-      return backend.can_access(memory.view.data + from_first, write);
+      return backend.can_access(view.data + (address - reinterpret_cast<std::intptr_t>(view.data)),
+                                write);
     };
-    if (reported[slab.tensor] || (reachable(bytes.begin()) && reachable(bytes.end() - 1))) continue;
-    reported[slab.tensor] = true;
+    const std::uint32_t tensor = layout.slabs[slab].tensor;
+    if (reported[tensor] || (reachable(bytes.begin()) && reachable(bytes.end() - 1))) return;
+    reported[tensor] = true;
     problems.push_back(fmt::format(
         "'{}' is not {} memory on the device that it names; check its pointer, shape and device",
-        shards.name_of(i), write ? "writable" : "readable"));
+        layout.tensors[tensor].name, write ? "writable" : "readable"));
+  };
+  for (std::size_t i = 0; i < layout.slabs.size(); ++i) {
+    const SlabMemory& memory = shards.memory()[i];
+    check(i, memory.view, shards.footprint(i), written);
+    if (memory.lent.data != nullptr) check(i, memory.lent, shards.lent_footprint(i), true);
   }
-  refuse_layout("some views cannot be reached", problems);
+  refuse_layout(fmt::format("some views of {} cannot be reached", shards.owner()), problems);
+  shards.require_disjoint_memory(written);
 }
-
-}  // namespace
 
 std::unique_ptr<Backend> make_backend(Device device, int threads) {
   return device.kind == Device::Kind::kCpu ? make_cpu_backend(threads)
                                            : make_cuda_backend(device.index);
 }
 
-std::unique_ptr<Backend> open_backend(const Shards& shards, int threads, bool write) {
+std::unique_ptr<Backend> open_backend(const Shards& shards, int threads, bool written) {
   std::unique_ptr<Backend> backend = make_backend(shards.device(), threads);
-  require_accessible(shards, *backend, write);
+  require_usable(shards, *backend, written);
   return backend;
 }
 

@@ -39,13 +39,14 @@ class Backend {
   /// Throws UsageError if `stream` is being captured into a graph.
   virtual void require_not_capturing(Stream stream) = 0;
   virtual void diff(const DiffJob& job, Stream stream) = 0;
+  /// The late phase, once the early one has ended. It blocks.
+  virtual void finish_diff(const DiffJob& job) = 0;
   /// The chunks have passed check(), and no piece is in two of them.
   virtual void install(std::span<const StagedChunk> chunks, Stream stream) = 0;
   /// Blocks until every pass enqueued so far has ended.
   virtual void wait_for_passes() = 0;
 
-  /// Returns the chunk's checksum.
-  virtual std::uint64_t pack(const PackJob& job) = 0;
+  virtual CheckTotals pack(const PackJob& job) = 0;
   virtual CheckTotals check(const StagedChunk& chunk, std::uint64_t seed) = 0;
 };
 
@@ -55,9 +56,11 @@ std::unique_ptr<Backend> make_cuda_backend(int index);
 
 std::unique_ptr<Backend> make_backend(Device device, int threads);
 
-/// The backend for `shards`. Throws a LayoutError that lists the views that it cannot read, or
-/// write if `write` is set.
-std::unique_ptr<Backend> open_backend(const Shards& shards, int threads, bool write);
+/// Throws a LayoutError that lists the views that `backend` cannot read, or write if they are lent
+/// or `written`; and those that overlap.
+void require_usable(const Shards& shards, Backend& backend, bool written);
+/// The backend for `shards`, which have passed require_usable().
+std::unique_ptr<Backend> open_backend(const Shards& shards, int threads, bool written);
 
 /// For destructors: waits for passes before their memory goes, and only logs a failure.
 void finish_passes(Backend& backend) noexcept;

@@ -27,14 +27,15 @@ class CpuBackend final : public Backend {
 
   void require_not_capturing(Stream /*stream*/) override {}
   void diff(const DiffJob& job, Stream /*stream*/) override { cpu::diff(job, pool_); }
+  void finish_diff(const DiffJob& job) override { cpu::diff(job, pool_); }
   void install(std::span<const StagedChunk> chunks, Stream /*stream*/) override {
     cpu::install(chunks, pool_);
   }
   void wait_for_passes() override {}
 
-  std::uint64_t pack(const PackJob& job) override {
-    cpu::pack(job);
-    return cpu::checksum(job.chunk, job.header.bytes(), job.seed);
+  CheckTotals pack(const PackJob& job) override {
+    const std::uint64_t spoiled = cpu::pack(job);
+    return {cpu::checksum(job.chunk, job.header.bytes(), job.seed), spoiled};
   }
   CheckTotals check(const StagedChunk& chunk, std::uint64_t seed) override {
     return {cpu::checksum(chunk.data, chunk.header.bytes(), seed), cpu::count_bad_entries(chunk)};

@@ -103,6 +103,12 @@ class CudaBackend final : public Backend {
     run_pass(stream, [&] { cuda::diff(job, stream); });
   }
 
+  void finish_diff(const DiffJob& job) override {
+    const DeviceScope scope(index_);
+    cuda::diff(job, stream_.get());
+    finish();
+  }
+
   void install(std::span<const StagedChunk> chunks, Stream stream) override {
     run_pass(stream, [&] { cuda::install(chunks.data(), chunks.size(), stream); });
   }
@@ -112,17 +118,19 @@ class CudaBackend final : public Backend {
     check_call(cudaEventSynchronize(last_pass_.get()), "waiting for a pass");
   }
 
-  std::uint64_t pack(const PackJob& job) override {
+  CheckTotals pack(const PackJob& job) override {
     const DeviceScope scope(index_);
     enqueue_copy(moves_.data(), job.moves, job.header.entries * sizeof(Move));
     PackJob on_device = job;
     on_device.moves = moves_.as<Move>();
-    cuda::pack(on_device, stream_.get());
-    return add_up({.data = job.chunk, .header = job.header}, job.seed).checksum;
+    zero_totals();
+    cuda::pack(on_device, totals_.as<CheckTotals>(), stream_.get());
+    return add_up({.data = job.chunk, .header = job.header}, job.seed);
   }
 
   CheckTotals check(const StagedChunk& chunk, std::uint64_t seed) override {
     const DeviceScope scope(index_);
+    zero_totals();
     return add_up(chunk, seed);
   }
 
@@ -142,6 +150,11 @@ class CudaBackend final : public Backend {
     check_call(cudaStreamWaitEvent(stream, last_pass_.get(), 0), "cudaStreamWaitEvent");
     enqueue();
     check_call(cudaEventRecord(last_pass_.get(), stream), "cudaEventRecord");
+  }
+
+  void zero_totals() {
+    check_call(cudaMemsetAsync(totals_.data(), 0, totals_.size(), stream_.get()),
+               "cudaMemsetAsync");
   }
 
   CheckTotals add_up(const StagedChunk& chunk, std::uint64_t seed) {

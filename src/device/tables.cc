@@ -19,9 +19,9 @@ class Uploader {
   Uploader(Backend& backend, std::byte* memory) : backend_(backend), next_(memory) {}
 
   template <class T>
-  const T* upload(const std::vector<T>& items) {
+  T* upload(const std::vector<T>& items) {
     backend_.copy(next_, items.data(), items.size() * sizeof(T));
-    return reinterpret_cast<const T*>(std::exchange(next_, next_ + array_bytes<T>(items.size())));
+    return reinterpret_cast<T*>(std::exchange(next_, next_ + array_bytes<T>(items.size())));
   }
 
  private:
@@ -32,7 +32,7 @@ class Uploader {
 }  // namespace
 
 SourceTableMemory::SourceTableMemory(const SourcePieces& pieces, Backend& backend)
-    : memory_(backend.allocate(bytes_for(pieces))), table_(pieces.numbering()) {
+    : backend_(backend), memory_(backend.allocate(bytes_for(pieces))), table_(pieces.numbering()) {
   std::vector<std::uint32_t> slab_of_piece;
   for (const std::uint32_t owner : pieces.owners()) {
     slab_of_piece.insert(slab_of_piece.end(), pieces.slabs()[owner].area.pieces(), owner);
@@ -40,25 +40,41 @@ SourceTableMemory::SourceTableMemory(const SourcePieces& pieces, Backend& backen
   Uploader uploader(backend, memory_.data());
   table_.slabs = uploader.upload(pieces.slabs());
   table_.slab_of_piece = uploader.upload(slab_of_piece);
+  table_.fingerprints = uploader.upload(std::vector<std::uint64_t>(pieces.pieces()));
+  shared_ = uploader.upload(std::vector<std::byte>(pieces.slabs().size()));
+  table_.shared = reinterpret_cast<const std::uint8_t*>(shared_);
+}
+
+void SourceTableMemory::upload_slabs(const SourcePieces& pieces) {
+  backend_.copy(memory_.data(), pieces.slabs().data(), pieces.slabs().size() * sizeof(SourceSlab));
+}
+
+void SourceTableMemory::set_shared(const SourcePieces& pieces,
+                                   const std::vector<std::uint32_t>& slabs) {
+  std::vector<std::uint8_t> flags(pieces.slabs().size());
+  for (const std::uint32_t slab : slabs) {
+    flags[pieces.slab_of(pieces.slabs().at(slab).first_piece)] = 1;
+  }
+  backend_.copy(shared_, flags.data(), flags.size());
 }
 
 std::size_t SourceTableMemory::bytes_for(const SourcePieces& pieces) {
   return array_bytes<SourceSlab>(pieces.slabs().size()) +
-         array_bytes<std::uint32_t>(pieces.pieces());
+         array_bytes<std::uint32_t>(pieces.pieces()) + array_bytes<std::uint64_t>(pieces.pieces()) +
+         array_bytes<std::byte>(pieces.slabs().size());
 }
 
-SinkTableMemory::SinkTableMemory(const Shards& shards, const std::vector<Route>& routes,
-                                 Backend& backend) {
+SinkTableMemory::SinkTableMemory(const Shards& shards, const Routes& routes, Backend& backend) {
   const Layout& layout = shards.layout();
   std::vector<SinkRoute> sink_routes;
   std::vector<Target> targets;
   std::vector<std::uint32_t> route_of_piece;
   std::uint32_t total = 0;
-  for (const Route& route : routes) {
+  for (const Route& route : routes.all) {
     SinkRoute entry{.first_target = static_cast<std::uint32_t>(targets.size()),
-                    .targets = static_cast<std::uint32_t>(route.targets.size()),
+                    .targets = route.targets,
                     .element_bytes = static_cast<std::uint32_t>(dtype_size(route.served))};
-    for (const std::uint32_t index : route.targets) {
+    for (const std::uint32_t index : routes.targets_of(route)) {
       const Slab& slab = layout.slabs.at(index);
       const LogicalTensor& tensor = layout.tensors[slab.tensor];
       const std::optional<Cast> cast = installing_cast(route.served, tensor.dtype);

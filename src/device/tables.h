@@ -17,16 +17,21 @@ class SourceTableMemory {
   static std::size_t bytes_for(const SourcePieces& pieces);
 
   [[nodiscard]] const SourceTable& table() const { return table_; }
+  /// After the slabs' views have moved.
+  void upload_slabs(const SourcePieces& pieces);
+  void set_shared(const SourcePieces& pieces, const std::vector<std::uint32_t>& slabs);
 
  private:
+  Backend& backend_;
   Buffer memory_;
+  std::byte* shared_ = nullptr;
   SourceTable table_;
 };
 
 class SinkTableMemory {
  public:
-  /// `routes` are sorted by source. Throws LayoutError if they do not fit `shards`.
-  SinkTableMemory(const Shards& shards, const std::vector<Route>& routes, Backend& backend);
+  /// Throws LayoutError if `routes` do not fit `shards`.
+  SinkTableMemory(const Shards& shards, const Routes& routes, Backend& backend);
 
   [[nodiscard]] std::size_t bytes() const { return memory_.size(); }
   /// The chunk at `data`, whose header numbers pieces as `source` does.
@@ -34,11 +39,6 @@ class SinkTableMemory {
                                   ChunkHeader header) const;
 
  private:
-  struct PieceRange {
-    std::uint32_t first = 0;
-    std::uint32_t end = 0;
-  };
-
   Buffer memory_;
   std::vector<PieceRange> pieces_of_source_;
 };

@@ -1,7 +1,7 @@
 #include "layout/catalog.h"
 
 #include <algorithm>
-#include <map>
+#include <numeric>
 #include <tuple>
 #include <unordered_set>
 
@@ -33,27 +33,44 @@ void subtract(std::vector<Rect>& rects, const Rect& cut) {
 }
 
 // Cuts a window between rows of tiles, into at most `most` parts that are each worth a route.
-std::vector<Rect> share_out(const Area& window, std::size_t most) {
+template <class Visit>
+void share_out(const Area& window, std::size_t most, const Visit& visit) {
   constexpr std::int64_t kFewestPieces = 16;
+  if (most == 1) return visit(window.rect);
   const std::int64_t parts = std::max<std::int64_t>(
       1,
       std::min({static_cast<std::int64_t>(most), window.down(), window.pieces() / kFewestPieces}));
   const auto row_at = [&](std::int64_t part) {
     return (window.first_tile_row() + window.down() * part / parts) << window.grid.row_shift();
   };
-  std::vector<Rect> shares;
-  shares.reserve(parts);
   for (std::int64_t part = 0; part < parts; ++part) {
-    const Rect band{row_at(part), window.rect.col, row_at(part + 1) - row_at(part),
-                    window.rect.cols};
-    shares.push_back(intersect(band, window.rect));
+    visit(intersect(
+        {row_at(part), window.rect.col, row_at(part + 1) - row_at(part), window.rect.cols},
+        window.rect));
   }
-  return shares;
+}
+
+// Stable, and in linear time. Returns where each key's items start, and then their end.
+template <class Item, class Key>
+std::vector<std::size_t> sort_by_key(std::vector<Item>& items, std::size_t keys, const Key& key) {
+  std::vector<std::size_t> starts(keys + 2);
+  for (const Item& item : items) ++starts[key(item) + 2];
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  std::vector<Item> sorted(items.size());
+  for (const Item& item : items) sorted[starts[key(item) + 1]++] = item;
+  items = std::move(sorted);
+  starts.pop_back();
+  return starts;
 }
 
 }  // namespace
 
-Catalog::Catalog(const std::vector<Layout>& sources) {
+std::span<const Route> Routes::from(std::uint32_t source) const {
+  const auto found = std::ranges::equal_range(all, source, {}, &Route::source);
+  return {found.begin(), found.end()};
+}
+
+Catalog::Catalog(const std::vector<Layout>& sources) : shared_slabs_(sources.size()) {
   std::vector<std::string> problems;
   for (std::uint32_t source = 0; source < sources.size(); ++source) {
     const Layout& layout = sources[source];
@@ -63,11 +80,10 @@ Catalog::Catalog(const std::vector<Layout>& sources) {
       if (is_new) entries_.push_back({tensor, source});
       entry_of.push_back(at->second);
       const Entry& entry = entries_[at->second];
-      if (entry.tensor.shape == tensor.shape && entry.tensor.dtype == tensor.dtype) continue;
-      problems.push_back(fmt::format("'{}' is {} {} on trainer rank {}, and {} {} on rank {}",
-                                     tensor.name, dtype_name(entry.tensor.dtype),
-                                     describe(entry.tensor.shape), entry.first_source,
-                                     dtype_name(tensor.dtype), describe(tensor.shape), source));
+      if (entry.tensor == tensor) continue;
+      problems.push_back(fmt::format("'{}' is {} on trainer rank {}, and {} on rank {}",
+                                     tensor.name, entry.tensor.kind(), entry.first_source,
+                                     tensor.kind(), source));
     }
     for (std::uint32_t index = 0; index < layout.slabs.size(); ++index) {
       const Slab& slab = layout.slabs[index];
@@ -79,8 +95,41 @@ Catalog::Catalog(const std::vector<Layout>& sources) {
   for (Entry& entry : entries_) {
     entry.merge_boxes();
     entry.check_cover(problems);
+    for (Box& box : entry.boxes) {
+      if (box.holders.size() == 1) continue;
+      for (Holder& holder : box.holders) {
+        holder.shared = shared_slabs_[holder.source].size();
+        shared_slabs_[holder.source].push_back(holder.slab);
+      }
+    }
   }
+  link_scales(problems);
   refuse_layout("the trainer's shards do not make whole tensors", problems);
+}
+
+void Catalog::link_scales(std::vector<std::string>& problems) {
+  for (Entry& entry : entries_) {
+    LogicalTensor& tensor = entry.tensor;
+    // The names that checkpoints give to the scales of values that are quantised already.
+    for (const char* suffix : {"_scale_inv", "_scale"}) {
+      if (tensor.scale_name.empty() && dtype_size(tensor.dtype) == 1 &&
+          entry_by_name_.contains(tensor.name + suffix)) {
+        tensor.scale_name = tensor.name + suffix;
+      }
+    }
+    if (tensor.scale_name.empty() || entry_by_name_.contains(tensor.scale_name)) continue;
+    problems.push_back(fmt::format("'{}' has its scales in '{}', which no rank publishes",
+                                   tensor.name, tensor.scale_name));
+  }
+}
+
+template <class Visit>
+void Catalog::Entry::for_each_touching(const Rect& rect, const Visit& visit) const {
+  auto box = std::partition_point(boxes.begin(), boxes.end(),
+                                  [&](const Box& each) { return each.reach <= rect.row; });
+  for (; box != boxes.end() && box->rect.row < rect.row_end(); ++box) {
+    if (!intersect(box->rect, rect).empty()) visit(*box);
+  }
 }
 
 void Catalog::Entry::merge_boxes() {
@@ -104,10 +153,11 @@ void Catalog::Entry::check_cover(std::vector<std::string>& problems) const {
     covered += box.rect.elements();
     for (const Box* other : boxes_touching(box.rect)) {
       if (other == &box) continue;
-      problems.push_back(fmt::format(
-          "'{}': trainer rank {} holds {} and rank {} holds {}; boxes must be equal or apart",
-          tensor.name, box.holders.front().source, tensor.describe(box.rect),
-          other->holders.front().source, tensor.describe(other->rect)));
+      problems.push_back(
+          fmt::format("'{}': trainer rank {} holds {} and rank {} holds {}; boxes must be apart, "
+                      "or equal and with their dimensions laid out alike",
+                      tensor.name, box.holders.front().source, tensor.describe(box.rect),
+                      other->holders.front().source, tensor.describe(other->rect)));
       return;
     }
   }
@@ -121,11 +171,7 @@ void Catalog::Entry::check_cover(std::vector<std::string>& problems) const {
 
 std::vector<const Catalog::Box*> Catalog::Entry::boxes_touching(const Rect& rect) const {
   std::vector<const Box*> found;
-  auto box = std::partition_point(boxes.begin(), boxes.end(),
-                                  [&](const Box& each) { return each.reach <= rect.row; });
-  for (; box != boxes.end() && box->rect.row < rect.row_end(); ++box) {
-    if (!intersect(box->rect, rect).empty()) found.push_back(&*box);
-  }
+  for_each_touching(rect, [&](const Box& box) { found.push_back(&box); });
   return found;
 }
 
@@ -146,6 +192,7 @@ std::vector<const Catalog::Entry*> Catalog::look_up(const Layout& sink,
                                                     std::vector<std::string>& problems) const {
   std::vector<const Entry*> found;
   std::vector<std::size_t> unknown;
+  std::unordered_set<std::string_view> declared;
   for (const LogicalTensor& tensor : sink.tensors) {
     const auto at = entry_by_name_.find(tensor.name);
     const Entry* entry = at == entry_by_name_.end() ? nullptr : &entries_[at->second];
@@ -165,6 +212,15 @@ std::vector<const Catalog::Entry*> Catalog::look_up(const Layout& sink,
                       dtype_name(tensor.dtype), dtype_name(entry->tensor.dtype),
                       narrows ? "; declare the narrowing with serve_as on the trainer" : ""));
     }
+    if (entry != nullptr && !entry->tensor.scale_name.empty()) {
+      if (declared.empty()) {
+        for (const LogicalTensor& each : sink.tensors) declared.insert(each.name);
+      }
+      if (!declared.contains(entry->tensor.scale_name)) {
+        problems.push_back(fmt::format("'{}' is declared without its scales; declare '{}' too",
+                                       tensor.name, entry->tensor.scale_name));
+      }
+    }
     found.push_back(problems.size() == before ? entry : nullptr);
   }
   if (!unknown.empty()) {
@@ -175,54 +231,111 @@ std::vector<const Catalog::Entry*> Catalog::look_up(const Layout& sink,
   return found;
 }
 
-std::vector<Route> Catalog::routes_to(const Layout& sink, const std::string& who,
-                                      std::size_t turn) const {
+Routes Catalog::routes_to(const Layout& sink, const std::string& who, std::size_t turn) const {
   std::vector<std::string> problems;
   const std::vector<const Entry*> entry_of = look_up(sink, problems);
-
-  // Slabs that need the same pieces share a route, so that those travel once.
-  struct Need {
-    const Entry* entry;
-    const Box* box;
-    Rect window;
-    std::vector<std::uint32_t> targets;
-  };
-  std::vector<Need> needs;
-  std::map<std::pair<const Box*, decltype(order_of({}))>, std::size_t> need_by_window;
+  std::vector<std::uint32_t> slabs;
   for (std::uint32_t index = 0; index < sink.slabs.size(); ++index) {
     const Slab& slab = sink.slabs[index];
     const Entry* entry = entry_of[slab.tensor];
-    if (entry == nullptr) continue;
-    if (slab.storage != index) {
-      const Entry* first = entry_of[sink.slabs[slab.storage].tensor];
-      if (first != nullptr && !entry->tied_to(*first, slab.rect)) {
-        problems.push_back(fmt::format(
-            "'{}' and '{}' share memory here, and not on the trainer; untie them, or declare one",
-            first->tensor.name, entry->tensor.name));
-      }
-      continue;
-    }
-    for (const Box* box : entry->boxes_touching(slab.rect)) {
-      const Rect window = intersect(entry->tensor.grid().round_out(slab.rect), box->rect);
-      const auto [at, is_new] = need_by_window.try_emplace({box, order_of(window)}, needs.size());
-      if (is_new) needs.push_back({entry, box, window, {}});
-      needs[at->second].targets.push_back(index);
+    const Entry* first = entry_of[sink.slabs[slab.storage].tensor];
+    if (slab.storage == index) {
+      slabs.push_back(index);
+    } else if (entry != nullptr && first != nullptr && !entry->tied_to(*first, slab.rect)) {
+      problems.push_back(fmt::format(
+          "'{}' and '{}' share memory here, and not on the trainer; untie them, or declare one",
+          first->tensor.name, entry->tensor.name));
     }
   }
   refuse_layout(who + " does not match the trainer", problems);
 
-  std::vector<Route> routes;
-  for (const Need& need : needs) {
-    const std::vector<Holder>& holders = need.box->holders;
-    for (const Rect& share : share_out({need.window, need.entry->tensor.grid()}, holders.size())) {
-      const Holder& holder = holders[turn % holders.size()];
-      if (holders.size() > 1) ++turn;
-      routes.push_back({holder.source, holder.slab, share, need.entry->tensor.dtype, need.targets});
+  const std::vector<std::size_t> starts = sort_by_key(
+      slabs, sink.tensors.size(), [&](std::uint32_t slab) { return sink.slabs[slab].tensor; });
+  Routes routes;
+  for (std::size_t tensor = 0; tensor < sink.tensors.size(); ++tensor) {
+    route_tensor(*entry_of[tensor], sink,
+                 std::span(slabs).subspan(starts[tensor], starts[tensor + 1] - starts[tensor]),
+                 turn, routes);
+  }
+  sort_by_key(routes.all, shared_slabs_.size(), [](const Route& route) { return route.source; });
+  return routes;
+}
+
+void Catalog::route_tensor(const Entry& entry, const Layout& sink,
+                           std::span<const std::uint32_t> slabs, std::size_t& turn,
+                           Routes& routes) const {
+  struct Need {
+    const Box* box;
+    Rect window;
+    std::uint32_t slab;
+
+    [[nodiscard]] auto pieces() const { return std::pair(box, order_of(window)); }
+  };
+  const LogicalTensor& tensor = entry.tensor;
+  const Grid grid = tensor.grid();
+  const Rect matrix = tensor.matrix();
+  std::vector<Need> needs;
+  for (const std::uint32_t slab : slabs) {
+    const Rect tiles = grid.round_out(sink.slabs[slab].rect);
+    entry.for_each_touching(sink.slabs[slab].rect, [&](const Box& box) {
+      needs.push_back({&box, intersect(tiles, box.rect), slab});
+    });
+  }
+  if (slabs.size() > 1) std::ranges::stable_sort(needs, {}, &Need::pieces);
+
+  // Slabs that need the same pieces share a route, so that those travel once.
+  for (auto need = needs.begin(); need != needs.end();) {
+    const Need& first = *need;
+    Route route{.served = tensor.dtype,
+                .first_target = static_cast<std::uint32_t>(routes.targets.size())};
+    for (; need != needs.end() && need->box == first.box && need->window == first.window;
+         ++need, ++route.targets) {
+      routes.targets.push_back(need->slab);
+    }
+    if (tensor.experts) {
+      route.expert = (first.window.row * matrix.cols + first.window.col) /
+                     (matrix.elements() / tensor.shape[0]);
+    }
+    const std::vector<Holder>& holders = first.box->holders;
+    share_out({first.window, grid}, holders.size(), [&](const Rect& share) {
+      const Holder& holder = holders[holders.size() > 1 ? turn++ % holders.size() : 0];
+      route.source = holder.source;
+      route.source_slab = holder.slab;
+      route.window = share;
+      routes.all.push_back(route);
+    });
+  }
+}
+
+std::vector<LogicalTensor> Catalog::tensors() const {
+  std::vector<LogicalTensor> tensors;
+  tensors.reserve(entries_.size());
+  for (const Entry& entry : entries_) tensors.push_back(entry.tensor);
+  return tensors;
+}
+
+std::string Catalog::find_divergence(const std::vector<Fingerprints>& ranks) const {
+  if (std::ranges::all_of(shared_slabs_, [](const auto& slabs) { return slabs.empty(); })) {
+    return {};
+  }
+  const auto sum_of = [&](const Holder& holder) {
+    const Fingerprints& rank = ranks[holder.source];
+    return rank.sums.at(rank.of_all ? holder.slab : holder.shared);
+  };
+  for (const Entry& entry : entries_) {
+    for (const Box& box : entry.boxes) {
+      for (const Holder& other : std::span(box.holders).subspan(1)) {
+        if (sum_of(other) == sum_of(box.holders.front())) continue;
+        return fmt::format(
+            "'{}' {} differs between trainer ranks {} and {}; bring their copies into step, or "
+            "declare "
+            "only the part that is current on each",
+            entry.tensor.name, entry.tensor.describe(box.rect), box.holders.front().source,
+            other.source);
+      }
     }
   }
-  std::stable_sort(routes.begin(), routes.end(),
-                   [](const Route& a, const Route& b) { return a.source < b.source; });
-  return routes;
+  return {};
 }
 
 std::vector<std::string> Catalog::undeclared_by(const std::vector<const Layout*>& ranks) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -16,9 +17,32 @@ struct Route {
   std::uint32_t source_slab = 0;
   Rect window;
   DType served = DType::kBFloat16;
-  std::vector<std::uint32_t> targets;
+  /// -1 unless its tensor is a stack of experts.
+  std::int64_t expert = -1;
+  std::uint32_t first_target = 0;
+  std::uint32_t targets = 0;
 
   friend bool operator==(const Route&, const Route&) = default;
+};
+
+/// All that fills one engine rank.
+struct Routes {
+  /// Sorted by source.
+  std::vector<Route> all;
+  std::vector<std::uint32_t> targets;
+
+  [[nodiscard]] std::span<const std::uint32_t> targets_of(const Route& route) const {
+    return std::span(targets).subspan(route.first_target, route.targets);
+  }
+  [[nodiscard]] std::span<const Route> from(std::uint32_t source) const;
+  friend bool operator==(const Routes&, const Routes&) = default;
+};
+
+/// What one trainer rank's slabs held at one step.
+struct Fingerprints {
+  /// Whether `sums` has one for each slab, or only for each of its shared_slabs().
+  bool of_all = false;
+  std::vector<std::uint64_t> sums;
 };
 
 class Catalog {
@@ -27,21 +51,33 @@ class Catalog {
   /// and partial overlap.
   explicit Catalog(const std::vector<Layout>& sources);
 
-  /// The routes that fill `sink`, sorted by source. Ranks that hold the same box share its routes;
+  /// The routes that fill `sink`. Ranks that hold the same box share its routes;
   /// `turn` varies which of them takes the small ones. Throws a LayoutError, headed by `who`, that
   /// lists every mismatch.
-  [[nodiscard]] std::vector<Route> routes_to(const Layout& sink, const std::string& who,
-                                             std::size_t turn = 0) const;
+  [[nodiscard]] Routes routes_to(const Layout& sink, const std::string& who,
+                                 std::size_t turn = 0) const;
 
   /// The published tensors that none of `ranks` declares.
   [[nodiscard]] std::vector<std::string> undeclared_by(
       const std::vector<const Layout*>& ranks) const;
+
+  /// In the order in which they were first declared.
+  [[nodiscard]] std::vector<LogicalTensor> tensors() const;
+
+  /// A rank's slabs whose box has another holder.
+  [[nodiscard]] const std::vector<std::uint32_t>& shared_slabs(std::uint32_t source) const {
+    return shared_slabs_[source];
+  }
+  /// Names a box whose holders' fingerprints differ. Empty if there is none.
+  [[nodiscard]] std::string find_divergence(const std::vector<Fingerprints>& ranks) const;
 
  private:
   struct Holder {
     std::uint32_t source;
     std::uint32_t slab;
     std::uint32_t storage;
+    /// Its place in its rank's shared_slabs().
+    std::uint32_t shared = 0;
   };
   struct Box {
     Rect rect;
@@ -57,15 +93,21 @@ class Catalog {
 
     void merge_boxes();
     void check_cover(std::vector<std::string>& problems) const;
+    template <class Visit>
+    void for_each_touching(const Rect& rect, const Visit& visit) const;
     [[nodiscard]] std::vector<const Box*> boxes_touching(const Rect& rect) const;
     [[nodiscard]] bool tied_to(const Entry& other, const Rect& rect) const;
   };
 
+  void link_scales(std::vector<std::string>& problems);
+  void route_tensor(const Entry& entry, const Layout& sink, std::span<const std::uint32_t> slabs,
+                    std::size_t& turn, Routes& routes) const;
   [[nodiscard]] std::vector<const Entry*> look_up(const Layout& sink,
                                                   std::vector<std::string>& problems) const;
 
   std::vector<Entry> entries_;
   std::unordered_map<std::string, std::size_t> entry_by_name_;
+  std::vector<std::vector<std::uint32_t>> shared_slabs_;
 };
 
 }  // namespace weightwire

@@ -54,6 +54,10 @@ std::optional<Cast> publishing_cast(DType stored, DType served) {
   if (stored == served) return copy_of(stored);
   if (stored == DType::kFloat32 && served == DType::kBFloat16) return Cast::kFloat32ToBFloat16;
   if (stored == DType::kFloat32 && served == DType::kFloat16) return Cast::kFloat32ToFloat16;
+  if (served != DType::kFloat8E4M3FN) return std::nullopt;
+  if (stored == DType::kBFloat16) return Cast::kBFloat16ToFloat8;
+  if (stored == DType::kFloat16) return Cast::kFloat16ToFloat8;
+  if (stored == DType::kFloat32) return Cast::kFloat32ToFloat8;
   return std::nullopt;
 }
 

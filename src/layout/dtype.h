@@ -27,9 +27,16 @@ enum class Cast : std::uint8_t {
   kCopy64,
   kFloat32ToBFloat16,
   kFloat32ToFloat16,
+  kBFloat16ToFloat8,
+  kFloat16ToFloat8,
+  kFloat32ToFloat8,
   kBFloat16ToFloat32,
   kFloat16ToFloat32,
 };
+
+WW_HOST_DEVICE constexpr bool quantizes(Cast cast) {
+  return cast >= Cast::kBFloat16ToFloat8 && cast <= Cast::kFloat32ToFloat8;
+}
 
 bool is_dtype(std::uint8_t number);
 NonFiniteTest nonfinite_test(DType dtype);

@@ -130,4 +130,24 @@ struct View {
   friend bool operator==(const View&, const View&) = default;
 };
 
+/// The FP8 scales of a rectangle, as float32 bits. Elements share one in groups of 2^row_shift by
+/// 2^col_shift, which start at (row, col) of the tensor's matrix.
+struct ScaleMap {
+  std::uint32_t* scales = nullptr;
+  std::int64_t row = 0;
+  std::int64_t col = 0;
+  std::uint32_t across = 0;
+  std::uint8_t row_shift = 0;
+  std::uint8_t col_shift = 0;
+
+  [[nodiscard]] WW_HOST_DEVICE std::uint32_t* at(std::int64_t r, std::int64_t c) const {
+    return scales + ((r - row) >> row_shift) * across + ((c - col) >> col_shift);
+  }
+  /// How many of the `most` columns from `c` on share its scale.
+  [[nodiscard]] std::uint32_t run_from(std::int64_t c, std::uint32_t most) const {
+    const std::int64_t end = col + ((((c - col) >> col_shift) + 1) << col_shift);
+    return static_cast<std::uint32_t>(min_of<std::int64_t>(end - c, most));
+  }
+};
+
 }  // namespace weightwire

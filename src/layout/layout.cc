@@ -49,6 +49,12 @@ std::string LogicalTensor::describe(const Rect& rect) const {
   return fmt::format("{} to {}", weightwire::describe(first), weightwire::describe(last));
 }
 
+std::string LogicalTensor::kind() const {
+  return fmt::format("{} {}{}{}", dtype_name(dtype), weightwire::describe(shape),
+                     experts ? " of experts" : "",
+                     scale_name.empty() ? "" : fmt::format(" scaled by '{}'", scale_name));
+}
+
 std::string describe(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
 
 std::string name_a_few(const std::vector<std::string>& names) {

@@ -21,6 +21,10 @@ struct LogicalTensor {
   Shape shape;
   /// As served on a trainer, and as stored on an engine.
   DType dtype = DType::kBFloat16;
+  /// On a trainer: whether its first dimension counts experts, and the name of its scales, if
+  /// given.
+  bool experts = false;
+  std::string scale_name = {};
 
   /// Columns are the last dimension that is not 1, and rows are all before it.
   [[nodiscard]] Rect matrix() const;
@@ -29,6 +33,10 @@ struct LogicalTensor {
   [[nodiscard]] std::string describe(std::int64_t row, std::int64_t col) const;
   /// A rectangle as ranges of indices, such as "[3, 0:32, 0:128]".
   [[nodiscard]] std::string describe(const Rect& rect) const;
+  /// All but its name, such as "bfloat16 [8, 64]".
+  [[nodiscard]] std::string kind() const;
+
+  friend bool operator==(const LogicalTensor&, const LogicalTensor&) = default;
 };
 
 /// A non-empty rectangle of a tensor that lies in memory with two strides. A shard is one slab, or
@@ -47,6 +55,13 @@ struct Layout {
   [[nodiscard]] Area area(const Slab& slab) const {
     return {slab.rect, tensors[slab.tensor].grid()};
   }
+};
+
+/// Neighbouring elements of a tensor of scales, whose groups reach beyond one of a rank's views.
+struct SharedScales {
+  std::uint32_t tensor = 0;
+  std::int64_t first = 0;
+  std::int64_t count = 0;
 };
 
 std::string describe(const Shape& shape);

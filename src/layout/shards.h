@@ -6,37 +6,44 @@
 #include <unordered_map>
 #include <vector>
 
-#include "layout/layout.h"
-#include "weightwire/tensor.h"
+#include "layout/footprint.h"
+#include "layout/shard.h"
 
 namespace weightwire {
 
-/// One call of add(), on either side.
-struct Shard {
-  std::string name;
-  Tensor tensor;
-  Shape global_shape = {};
-  Shape offset = {};
-  /// Publishers only.
-  std::optional<DType> serve_as = {};
-  bool allow_nonfinite = false;
-};
-
-/// Where a slab is.
+/// Where a slab is. Views that it does not have are null.
 struct SlabMemory {
   View view;
+  View lent;
+  View origin;
+  ScaleMap scales;
   DType stored = DType::kBFloat16;
   bool allow_nonfinite = false;
+  bool late = false;
 };
 
 /// All that one rank has declared.
 class Shards {
  public:
+  /// `owner` names the rank in errors.
+  explicit Shards(std::string owner = "this rank") : owner_(std::move(owner)) {}
+
   /// Throws LayoutError, and then has added nothing.
   void add(Shard shard);
 
-  /// Throws a LayoutError for views that would overwrite each other. Tied ones are allowed.
-  void require_disjoint_memory() const;
+  /// With `views` in the place of those whose memory they take. Tensors keep their numbers. Throws
+  /// LayoutError if that would leave memory undeclared.
+  [[nodiscard]] Shards replacing(const Shards& views) const;
+
+  /// Throws a LayoutError for views that share memory, unless they are tied or, if the weights are
+  /// not `written`, the very same.
+  void require_disjoint_memory(bool written) const;
+
+  [[nodiscard]] const std::string& owner() const { return owner_; }
+  [[nodiscard]] const std::vector<Shard>& declared() const { return declared_; }
+  [[nodiscard]] bool has(const std::string& name) const { return tensor_by_name_.contains(name); }
+  /// Adds the tensor if it is new, with no slab.
+  std::uint32_t number_of(const LogicalTensor& tensor);
 
   [[nodiscard]] const Layout& layout() const { return layout_; }
   /// One for each slab of layout().
@@ -44,15 +51,22 @@ class Shards {
   [[nodiscard]] Device device() const { return device_.value_or(Device::cpu()); }
   /// The size of all slabs in the layout's dtypes, counting tied ones once.
   [[nodiscard]] std::size_t bytes() const;
-  [[nodiscard]] const std::string& name_of(std::size_t slab) const {
-    return layout_.tensors[layout_.slabs[slab].tensor].name;
+  [[nodiscard]] const LogicalTensor& tensor_of(std::size_t slab) const {
+    return layout_.tensors[layout_.slabs[slab].tensor];
   }
+  [[nodiscard]] Footprint footprint(std::size_t slab) const;
+  /// Of a slab that has a lent copy.
+  [[nodiscard]] Footprint lent_footprint(std::size_t slab) const;
+  /// Such as "'w' [0:32, 0:128]".
+  [[nodiscard]] std::string label(std::size_t slab) const;
 
  private:
-  [[nodiscard]] std::vector<std::string> problems_with(const Shard& shard) const;
+  void check_against_earlier(const Shard& shard, std::vector<std::string>& problems) const;
   void add_slabs(const Shard& shard, std::uint32_t tensor);
   void add_slab(std::uint32_t tensor, const Rect& rect, const SlabMemory& memory);
 
+  std::string owner_;
+  std::vector<Shard> declared_;
   Layout layout_;
   std::vector<SlabMemory> memory_;
   std::optional<Device> device_;

@@ -17,8 +17,11 @@ namespace weightwire {
 template <class Options, class Runtime>
 class Lifecycle {
  public:
-  Lifecycle(const std::string& address, Options options)
-      : address_(net::Address::parse(address)), options_(std::move(options)) {
+  /// `who` names the rank in errors.
+  Lifecycle(const std::string& address, Options options, std::string who)
+      : address_(net::Address::parse(address)),
+        options_(std::move(options)),
+        shards_(std::move(who)) {
     check_common_options(options_);
   }
 
@@ -33,9 +36,10 @@ class Lifecycle {
     shards_.add(std::move(shard));
   }
 
-  void start() {
+  template <class... More>
+  void start(const More&... more) {
     require_unstarted("start()");
-    runtime_ = std::make_unique<Runtime>(address_, options_, shards_);
+    runtime_ = std::make_unique<Runtime>(address_, options_, shards_, more...);
   }
 
   /// Keeps another thread's close() from destroying the runtime.
@@ -61,13 +65,13 @@ class Lifecycle {
     runtime_.reset();
   }
 
- private:
   void require_unstarted(const char* call) const {
     if (runtime_ || closed_) {
       fail<UsageError>("{} was called after {}", call, closed_ ? "close()" : "start()");
     }
   }
 
+ private:
   net::Address address_;
   Options options_;
   Shards shards_;

@@ -11,7 +11,11 @@ std::vector<wire::VerdictT> Commits::on_published(std::uint32_t rank,
   Tally& tally = open_[published.step];
   tally.published.resize(newest_.size());
   tally.published[rank] = true;
-  if (tally.problem.empty()) tally.problem = published.problem;
+  tally.fingerprints.resize(newest_.size());
+  tally.fingerprints[rank] = {published.of_all, published.fingerprints};
+  if (tally.problem.message.empty()) {
+    tally.problem = {static_cast<ErrorKind>(published.kind), published.problem};
+  }
 
   std::vector<wire::VerdictT> verdicts;
   const std::int64_t all_past = *std::min_element(newest_.begin(), newest_.end());
@@ -24,9 +28,11 @@ std::vector<wire::VerdictT> Commits::on_published(std::uint32_t rank,
       verdict.problem =
           fmt::format("trainer rank {} skipped it; all ranks must publish the same steps",
                       skipper - closed.published.begin());
-    } else if (!closed.problem.empty()) {
-      verdict.kind = static_cast<std::uint8_t>(ErrorKind::kNonFinite);
-      verdict.problem = closed.problem;
+    } else if (!closed.problem.message.empty()) {
+      verdict.kind = static_cast<std::uint8_t>(closed.problem.kind);
+      verdict.problem = closed.problem.message;
+    } else if (verdict.problem = compare_(closed.fingerprints); !verdict.problem.empty()) {
+      verdict.kind = static_cast<std::uint8_t>(ErrorKind::kDivergence);
     } else {
       committed_ = step;
     }

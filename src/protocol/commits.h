@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -9,10 +10,15 @@
 
 namespace weightwire {
 
-/// Decides steps: one is committed if every trainer rank published it, and all found it finite.
+/// Decides steps: one is committed if every trainer rank published it, none had a problem with it,
+/// and those that hold the same box agree.
 class Commits {
  public:
-  explicit Commits(std::uint32_t world_size) : newest_(world_size, kNoStep) {}
+  /// Describes how the ranks' fingerprints disagree. Empty if they do not.
+  using Compare = std::function<std::string(const std::vector<Fingerprints>&)>;
+
+  Commits(std::uint32_t world_size, Compare compare)
+      : compare_(std::move(compare)), newest_(world_size, kNoStep) {}
 
   /// Returns the verdicts that this report settles, in order of step.
   std::vector<wire::VerdictT> on_published(std::uint32_t rank, const wire::PublishedT& published);
@@ -23,9 +29,11 @@ class Commits {
  private:
   struct Tally {
     std::vector<bool> published;
-    std::string problem;
+    std::vector<Fingerprints> fingerprints;
+    Failure problem;
   };
 
+  Compare compare_;
   /// Each rank's newest step.
   std::vector<std::int64_t> newest_;
   std::map<std::int64_t, Tally> open_;

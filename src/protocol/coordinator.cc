@@ -17,14 +17,20 @@ std::string name_of(const std::string& replica, std::uint32_t rank, std::uint32_
 Coordinator::Coordinator(std::uint64_t epoch, std::uint32_t world_size, Send send)
     : epoch_(epoch),
       send_(std::move(send)),
-      commits_(world_size),
+      commits_(world_size,
+               [this](const auto& ranks) { return catalog_.value().find_divergence(ranks); }),
+      scales_(world_size),
       layouts_(world_size),
       sources_(world_size) {}
 
 void Coordinator::receive(PeerId peer, const Message& message) {
   if (const auto trainer = trainer_ranks_.find(peer); trainer != trainer_ranks_.end()) {
-    dispatch(message,
-             [&](const wire::PublishedT& report) { on_published(trainer->second, report); });
+    dispatch(
+        message, [&](const wire::PublishedT& report) { on_published(trainer->second, report); },
+        [&](const wire::ScalesT& needed) {
+          scales_.on_needed(trainer->second, needed);
+          send_settled_scales();
+        });
   } else if (const auto engine = engines_.find(peer); engine != engines_.end()) {
     dispatch(
         message,
@@ -32,6 +38,7 @@ void Coordinator::receive(PeerId peer, const Message& message) {
           engine->second.standing = standing;
           report(engine->second.replica);
         },
+        [&](const wire::RelayoutT& relayout) { replan(peer, engine->second, relayout); },
         [&](const wire::QueryT& query) {
           engine->second.query = {query.id, begun_};
           answer_if_decided(peer, engine->second);
@@ -40,7 +47,11 @@ void Coordinator::receive(PeerId peer, const Message& message) {
     if (failure_) throw_failure(*failure_);
     dispatch(
         message, [&](const wire::JoinTrainerT& request) { join(peer, request); },
-        [&](const wire::JoinEngineT& request) { join(peer, request); });
+        [&](const wire::JoinEngineT& request) { join(peer, request); },
+        [&](const wire::DescribeT&) {
+          curious_.insert(peer);
+          send_descriptions();
+        });
   }
 }
 
@@ -55,6 +66,7 @@ void Coordinator::join(PeerId peer, const wire::JoinTrainerT& join) {
                      join.rank);
   }
   layouts_[join.rank] = read_layout(join.tensors, join.slabs);
+  scales_.on_joined(join.rank, layouts_[join.rank], join.shared_scales);
   sources_[join.rank] = *join.source;
   trainer_ranks_[peer] = join.rank;
   send_(peer, wire::WelcomeT{.epoch = epoch_});
@@ -69,6 +81,11 @@ void Coordinator::build_catalog() {
     refuse_all(current_failure());
     return;
   }
+  for (const auto& [peer, rank] : trainer_ranks_) {
+    send_(peer, wire::SharedT{.slabs = catalog_->shared_slabs(rank)});
+  }
+  send_settled_scales();
+  send_descriptions();
   for (auto next = engines_.begin(); next != engines_.end();) {
     const auto& [peer, engine] = *next++;
     try {
@@ -113,15 +130,48 @@ void Coordinator::join(PeerId peer, const wire::JoinEngineT& join) {
   if (catalog_) send_plan(peer, joined);
 }
 
-void Coordinator::send_plan(PeerId peer, const Engine& engine) {
+void Coordinator::send_descriptions() {
+  if (!catalog_ || curious_.empty()) return;
+  Message description = wire::DescriptionT{};
+  std::vector<wire::Slab> none;
+  write_layout({catalog_->tensors(), {}}, std::get<wire::DescriptionT>(description).tensors, none);
+  for (const PeerId peer : std::exchange(curious_, {})) send_(peer, description);
+}
+
+void Coordinator::send_settled_scales() {
+  auto replies = scales_.take_settled();
+  for (const auto& [peer, rank] : trainer_ranks_) {
+    if (auto reply = replies.extract(rank)) send_(peer, std::move(reply.mapped()));
+  }
+}
+
+wire::PlanT Coordinator::plan_for(const Engine& engine, const Layout& layout) const {
   const Replica& replica = replicas_.at(engine.replica);
   const std::string who = name_of(engine.replica, engine.rank, replica.world_size);
   wire::PlanT plan;
-  write_routes(catalog_->routes_to(engine.layout, who, replica.turn + engine.rank), plan);
+  write_routes(catalog_->routes_to(layout, who, replica.turn + engine.rank), plan);
   for (const wire::SourceT& source : sources_) {
     plan.sources.push_back(std::make_unique<wire::SourceT>(source));
   }
+  return plan;
+}
+
+void Coordinator::replan(PeerId peer, Engine& engine, const wire::RelayoutT& relayout) {
+  if (!catalog_) reject(relayout);
+  wire::PlanT plan;
+  try {
+    Layout layout = read_layout(relayout.tensors, relayout.slabs);
+    plan = plan_for(engine, layout);
+    engine.layout = std::move(layout);
+  } catch (const LayoutError& error) {
+    plan.problem = error.what();
+  }
   send_(peer, std::move(plan));
+}
+
+void Coordinator::send_plan(PeerId peer, const Engine& engine) {
+  send_(peer, plan_for(engine, engine.layout));
+  const Replica& replica = replicas_.at(engine.replica);
 
   if (replica.ranks.size() != replica.world_size || replica.ranks.rbegin()->second != peer) return;
   std::vector<const Layout*> layouts;
@@ -187,6 +237,7 @@ void Coordinator::report(const std::string& name) {
 }
 
 void Coordinator::on_gone(PeerId peer, const std::string& reason) {
+  curious_.erase(peer);
   if (engines_.contains(peer)) remove_engine(peer, reason);
   const auto trainer = trainer_ranks_.extract(peer);
   if (!trainer) return;
@@ -209,6 +260,7 @@ void Coordinator::refuse_all(const Failure& failure) {
   failure_ = failure;
   send_to_trainers(refusal_for(failure));
   for (const auto& [peer, engine] : engines_) send_(peer, refusal_for(failure));
+  for (const PeerId peer : std::exchange(curious_, {})) send_(peer, refusal_for(failure));
   trainer_ranks_.clear();
   engines_.clear();
   replicas_.clear();

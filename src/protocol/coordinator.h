@@ -6,7 +6,7 @@
 #include <functional>
 #include <map>
 #include <optional>
-
+#include <set>
 #include <string>
 #include <vector>
 
@@ -14,6 +14,7 @@
 #include "protocol/agreement.h"
 #include "protocol/commits.h"
 #include "protocol/messages.h"
+#include "protocol/scale_exchange.h"
 
 namespace weightwire {
 
@@ -25,6 +26,8 @@ class Coordinator {
   using Send = std::function<void(PeerId, const Message&)>;
 
   Coordinator(std::uint64_t epoch, std::uint32_t world_size, Send send);
+  Coordinator(const Coordinator&) = delete;
+  Coordinator& operator=(const Coordinator&) = delete;
 
   /// If this throws, the caller refuses the peer with that error, and calls on_gone().
   void receive(PeerId peer, const Message& message);
@@ -52,7 +55,11 @@ class Coordinator {
   void join(PeerId peer, const wire::JoinTrainerT& join);
   void join(PeerId peer, const wire::JoinEngineT& join);
   void build_catalog();
+  [[nodiscard]] wire::PlanT plan_for(const Engine& engine, const Layout& layout) const;
   void send_plan(PeerId peer, const Engine& engine);
+  void replan(PeerId peer, Engine& engine, const wire::RelayoutT& relayout);
+  void send_descriptions();
+  void send_settled_scales();
   void on_published(std::uint32_t rank, const wire::PublishedT& published);
 
   void answer_if_decided(PeerId peer, Engine& engine);
@@ -66,6 +73,7 @@ class Coordinator {
   std::uint64_t epoch_;
   Send send_;
   Commits commits_;
+  ScaleExchange scales_;
   std::int64_t begun_ = kNoStep;
 
   std::map<PeerId, std::uint32_t> trainer_ranks_;
@@ -75,6 +83,8 @@ class Coordinator {
   /// Why this epoch cannot go on.
   std::optional<Failure> failure_;
 
+  /// Peers that wait for a Description.
+  std::set<PeerId> curious_;
   std::map<PeerId, Engine> engines_;
   std::map<std::string, Replica> replicas_;
   std::size_t replicas_seen_ = 0;

@@ -38,11 +38,20 @@ bool DeltaLog::urges_on_from(std::int64_t step) const {
   return false;
 }
 
+std::uint64_t DeltaLog::expected_bytes() const {
+  return std::min(last_demand_ + last_demand_ / 4, ring_bytes_);
+}
+
+bool DeltaLog::crowded() const {
+  return deltas_.size() >= max_deltas_ ||
+         ring_bytes_ - ring_used_ < std::max(expected_bytes(), ring_bytes_ / 2);
+}
+
 std::size_t DeltaLog::deltas_in_the_way() const {
   // The next delta's size is unknown until it is made. Expect it to be like the last, and allow for
   // a surprise: an overflow costs every feed, while old deltas serve only those that lag. The
   // newest one, which any feed may still be sending, goes only if it must.
-  const std::uint64_t expected = std::min(last_demand_ + last_demand_ / 4, ring_bytes_);
+  const std::uint64_t expected = expected_bytes();
   std::uint64_t room = ring_bytes_ - ring_used_;
   std::size_t count = 0;
   for (; count < deltas_.size(); room += deltas_[count++].bytes) {

@@ -51,6 +51,8 @@ class DeltaLog {
 
   /// How many of the oldest deltas must go before the next pass.
   [[nodiscard]] std::size_t deltas_in_the_way() const;
+  /// Whether the next pass would be better off without the oldest, even if it can do without that.
+  [[nodiscard]] bool crowded() const;
   void drop_oldest();
 
   PassSpace begin_pass(std::int64_t step);
@@ -62,6 +64,8 @@ class DeltaLog {
   [[nodiscard]] std::optional<bool> committed(std::int64_t step) const;
 
  private:
+  [[nodiscard]] std::uint64_t expected_bytes() const;
+
   std::uint64_t ring_bytes_;
   std::span<ManifestEntry> manifests_;
   std::size_t max_deltas_;

@@ -6,12 +6,13 @@
 namespace weightwire {
 
 Feed::Feed(const DeltaLog& log, FeedPieces pieces, std::uint32_t max_chunk_bytes, std::int64_t have,
-           Send send)
+           Send send, std::uint64_t first_sequence)
     : log_(log),
       pieces_(std::move(pieces)),
       max_chunk_bytes_(max_chunk_bytes),
       send_(std::move(send)),
       position_(have),
+      next_sequence_(first_sequence),
       stale_(pieces_.pieces(), !log.continues(have)) {
   if (log.continues(have)) return;
   stale_count_ = pieces_.pieces();
@@ -20,7 +21,7 @@ Feed::Feed(const DeltaLog& log, FeedPieces pieces, std::uint32_t max_chunk_bytes
 }
 
 void Feed::advance() {
-  while (segment_ || open_segment()) {
+  while (!retiring_ && (segment_ || open_segment())) {
     while (parcels_.size() < kWindow && plan_chunk(*segment_)) {
     }
     if (!parcels_.empty() || !end_segment(*segment_)) return;
@@ -40,7 +41,8 @@ bool Feed::plan_chunk(Segment& segment) {
   if (segment.cut_short) return false;
   ChunkPlan plan(ChunkPlan::Origin::kLog, max_chunk_bytes_);
   if (!segment.manifest.empty()) plan_from_log(segment, plan);
-  if (plan.empty() && stale_count_ != 0 && !log_.urges_on_from(segment.step)) {
+  if (plan.empty() && stale_count_ != 0 && log_.head() > spoiled_at_ &&
+      !log_.urges_on_from(segment.step)) {
     plan = ChunkPlan(ChunkPlan::Origin::kBaseline, max_chunk_bytes_);
     plan_from_baseline(plan);
   }
@@ -115,14 +117,31 @@ std::optional<Shipment> Feed::take_shipment(std::size_t most_at_once) {
       baseline_read_at_ = *step;
     }
     parcel.taken = true;
+    parcel.head = log_.head();
     return Shipment{parcel.sequence, parcel.plan, *parcel.grant};
   }
   return std::nullopt;
 }
 
+std::deque<Feed::Parcel>::iterator Feed::find(std::uint64_t sequence) {
+  return std::ranges::find(parcels_, sequence, &Parcel::sequence);
+}
+
+void Feed::on_spoiled(std::uint64_t sequence) {
+  const auto parcel = find(sequence);
+  spoiled_at_ = std::max(spoiled_at_, parcel->head);
+  mark_stale(*std::exchange(parcel->plan, nullptr));
+  hand_back_unused();
+}
+
+void Feed::retire() {
+  retiring_ = true;
+  std::erase_if(parcels_, [](const Parcel& parcel) { return !parcel.taken; });
+}
+
 void Feed::on_shipped(std::uint64_t sequence, std::uint64_t checksum) {
-  const auto parcel = std::find_if(parcels_.begin(), parcels_.end(),
-                                   [&](const Parcel& each) { return each.sequence == sequence; });
+  given_up_ = false;
+  const auto parcel = find(sequence);
   const ChunkHeader& header = parcel->plan->header();
   send_(wire::ChunkT{.sequence = sequence,
                      .first_piece = header.first_piece,
@@ -148,10 +167,7 @@ void Feed::forgo(const Delta& delta) {
   if (segment_) segment_->cut_short = true;
   for (Parcel& parcel : parcels_) {
     if (parcel.taken || !parcel.plan || parcel.plan->origin() != ChunkPlan::Origin::kLog) continue;
-    for (const Move& move : parcel.plan->moves()) {
-      mark_stale(parcel.plan->header().first_piece + move.entry.piece());
-    }
-    parcel.plan = nullptr;
+    mark_stale(*std::exchange(parcel.plan, nullptr));
   }
   hand_back_unused();
 }
@@ -159,6 +175,10 @@ void Feed::forgo(const Delta& delta) {
 void Feed::mark_stale(std::uint32_t piece) {
   if (!stale_[piece]) ++stale_count_;
   stale_[piece] = true;
+}
+
+void Feed::mark_stale(const ChunkPlan& plan) {
+  for (const Move& move : plan.moves()) mark_stale(plan.header().first_piece + move.entry.piece());
 }
 
 void Feed::mark_changed_stale(std::span<const ManifestEntry> manifest, std::uint32_t from) {

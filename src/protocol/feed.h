@@ -27,7 +27,7 @@ class Feed {
 
   /// The engine holds step `have`, or kNoStep. `log` must outlive this.
   Feed(const DeltaLog& log, FeedPieces pieces, std::uint32_t max_chunk_bytes, std::int64_t have,
-       Send send);
+       Send send, std::uint64_t first_sequence = 0);
 
   /// Asks for slots and ends steps, as far as the log allows.
   void advance();
@@ -36,6 +36,18 @@ class Feed {
   /// The next chunk to pack, write and flush, if one may go now.
   std::optional<Shipment> take_shipment(std::size_t most_at_once);
   void on_shipped(std::uint64_t sequence, std::uint64_t checksum);
+  /// The chunk was read from memory that its owner has changed since the pass. Its pieces wait for
+  /// the next one.
+  void on_spoiled(std::uint64_t sequence);
+
+  /// Begins nothing more. It has retired once the chunks that were taken are shipped or spoiled.
+  void retire();
+  [[nodiscard]] bool retired() const { return retiring_ && parcels_.empty(); }
+  [[nodiscard]] std::uint64_t next_sequence() const { return next_sequence_; }
+
+  /// Whether it has more to send now, and has shipped a chunk since give_up_waiting().
+  [[nodiscard]] bool worth_waiting_for() const { return !given_up_ && sending(); }
+  void give_up_waiting() { given_up_ = sending(); }
 
   [[nodiscard]] bool needs(const Delta& delta) const;
   /// The log is about to drop `delta`, its oldest. What is unsent of it will come from the
@@ -58,6 +70,8 @@ class Feed {
     std::shared_ptr<const ChunkPlan> plan;
     std::optional<wire::GrantT> grant = {};
     bool taken = false;
+    /// The log's head when it was taken.
+    std::int64_t head = kNoStep;
   };
 
   /// The step being sent: first its delta's records, then pieces of the baseline.
@@ -72,6 +86,9 @@ class Feed {
     bool waited_for = false;
   };
 
+  [[nodiscard]] bool sending() const { return !parcels_.empty() || position_ < log_.head(); }
+  std::deque<Parcel>::iterator find(std::uint64_t sequence);
+  void mark_stale(const ChunkPlan& plan);
   bool open_segment();
   bool plan_chunk(Segment& segment);
   void plan_from_log(Segment& segment, ChunkPlan& plan);
@@ -90,7 +107,7 @@ class Feed {
   std::int64_t position_;
   std::optional<Segment> segment_;
   std::deque<Parcel> parcels_;
-  std::uint64_t next_sequence_ = 0;
+  std::uint64_t next_sequence_;
 
   /// Pieces that the deltas alone will not bring up to date.
   std::vector<bool> stale_;
@@ -99,6 +116,11 @@ class Feed {
   /// The newest step that the baseline held when it was read. No earlier step is exact after that.
   std::int64_t baseline_read_at_ = kNoStep;
 
+  /// The newest head at which a read was spoiled.
+  std::int64_t spoiled_at_ = kNoStep;
+
+  bool retiring_ = false;
+  bool given_up_ = false;
   bool ever_exact_ = false;
   bool exact_ = false;
   bool patient_ = false;

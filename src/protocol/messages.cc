@@ -71,7 +71,9 @@ void write_layout(const Layout& layout, WireTensors& tensors, std::vector<wire::
     tensors.push_back(std::make_unique<wire::TensorT>(
         wire::TensorT{.name = tensor.name,
                       .shape = tensor.shape,
-                      .dtype = static_cast<std::uint8_t>(tensor.dtype)}));
+                      .dtype = static_cast<std::uint8_t>(tensor.dtype),
+                      .experts = tensor.experts,
+                      .scale_name = tensor.scale_name}));
   }
   for (const Slab& slab : layout.slabs) {
     slabs.emplace_back(to_wire(slab.rect), slab.tensor, slab.storage);
@@ -82,10 +84,11 @@ Layout read_layout(const WireTensors& tensors, const std::vector<wire::Slab>& sl
   Layout layout;
   for (const auto& tensor : tensors) {
     if (tensor->name.size() > kMaxNameBytes || !is_dtype(tensor->dtype) ||
-        !shape_problem(tensor->shape).empty()) {
+        !shape_problem(tensor->shape).empty() || (tensor->experts && tensor->shape.empty())) {
       fail<LayoutError>("tensor {} of a peer's layout is malformed", layout.tensors.size());
     }
-    layout.tensors.push_back({tensor->name, tensor->shape, static_cast<DType>(tensor->dtype)});
+    layout.tensors.push_back({tensor->name, tensor->shape, static_cast<DType>(tensor->dtype),
+                              tensor->experts, tensor->scale_name});
   }
   for (const wire::Slab& sent : slabs) {
     const Slab slab{sent.tensor(), from_wire(sent.rect()), sent.storage()};
@@ -98,26 +101,28 @@ Layout read_layout(const WireTensors& tensors, const std::vector<wire::Slab>& sl
   return layout;
 }
 
-void write_routes(const std::vector<Route>& routes, wire::PlanT& plan) {
-  for (const Route& route : routes) {
-    wire::RouteT& sent = *plan.routes.emplace_back(std::make_unique<wire::RouteT>());
-    sent.source = route.source;
-    sent.request = std::make_unique<wire::Request>(to_wire(route.window), route.source_slab);
-    sent.served = static_cast<std::uint8_t>(route.served);
-    sent.targets = route.targets;
+void write_routes(const Routes& routes, wire::PlanT& plan) {
+  plan.routes.reserve(routes.all.size());
+  for (const Route& route : routes.all) {
+    plan.routes.emplace_back(wire::Request(to_wire(route.window), route.source_slab), route.expert,
+                             route.source, route.first_target, route.targets,
+                             static_cast<std::uint8_t>(route.served));
   }
+  plan.targets = routes.targets;
 }
 
-std::vector<Route> read_routes(const wire::PlanT& plan) {
-  std::vector<Route> routes;
-  for (const auto& sent : plan.routes) {
-    const bool in_order = routes.empty() || routes.back().source <= sent->source;
-    if (!in_order || sent->source >= plan.sources.size() || !sent->request ||
-        !is_dtype(sent->served) || sent->targets.empty()) {
-      fail<ConnectionError>("route {} of its plan is malformed", routes.size());
+Routes read_routes(const wire::PlanT& plan) {
+  Routes routes{.targets = plan.targets};
+  for (const wire::Route& sent : plan.routes) {
+    const bool in_order = routes.all.empty() || routes.all.back().source <= sent.source();
+    if (!in_order || sent.source() >= plan.sources.size() || !is_dtype(sent.served()) ||
+        sent.targets() == 0 ||
+        std::size_t{sent.first_target()} + sent.targets() > plan.targets.size()) {
+      fail<ConnectionError>("route {} of its plan is malformed", routes.all.size());
     }
-    routes.push_back({sent->source, sent->request->slab(), from_wire(sent->request->window()),
-                      static_cast<DType>(sent->served), sent->targets});
+    routes.all.push_back({sent.source(), sent.request().slab(), from_wire(sent.request().window()),
+                          static_cast<DType>(sent.served()), sent.expert(), sent.first_target(),
+                          sent.targets()});
   }
   return routes;
 }

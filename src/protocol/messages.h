@@ -17,11 +17,13 @@ constexpr std::uint32_t kProtocolVersion = 1;
 constexpr std::int64_t kNoStep = -1;
 constexpr int kMaxRanks = 1 << 16;
 
-using Message = std::variant<wire::HelloT, wire::RefusalT, wire::JoinTrainerT, wire::JoinEngineT,
-                             wire::WelcomeT, wire::PlanT, wire::PublishedT, wire::VerdictT,
-                             wire::StandingT, wire::ReadyT, wire::ProgressT, wire::QueryT,
-                             wire::AnswerT, wire::SubscribeT, wire::AcceptedT, wire::LinkedT,
-                             wire::WantT, wire::GrantT, wire::ChunkT, wire::EndT>;
+using Message =
+    std::variant<wire::HelloT, wire::RefusalT, wire::JoinTrainerT, wire::JoinEngineT,
+                 wire::WelcomeT, wire::PlanT, wire::PublishedT, wire::VerdictT, wire::StandingT,
+                 wire::ReadyT, wire::ProgressT, wire::QueryT, wire::AnswerT, wire::SubscribeT,
+                 wire::AcceptedT, wire::LinkedT, wire::WantT, wire::GrantT, wire::ChunkT,
+                 wire::EndT, wire::RelayoutT, wire::DescribeT, wire::DescriptionT, wire::SharedT,
+                 wire::ScalesT, wire::RestartedT>;
 
 std::vector<std::byte> encode(const Message& message);
 /// Verifies first. Throws ConnectionError.
@@ -59,8 +61,8 @@ void write_layout(const Layout& layout, WireTensors& tensors, std::vector<wire::
 /// Throws LayoutError unless it is one that Shards could have made.
 Layout read_layout(const WireTensors& tensors, const std::vector<wire::Slab>& slabs);
 
-void write_routes(const std::vector<Route>& routes, wire::PlanT& plan);
+void write_routes(const Routes& routes, wire::PlanT& plan);
 /// Throws ConnectionError if they are malformed.
-std::vector<Route> read_routes(const wire::PlanT& plan);
+Routes read_routes(const wire::PlanT& plan);
 
 }  // namespace weightwire

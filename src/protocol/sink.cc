@@ -1,6 +1,7 @@
 #include "protocol/sink.h"
 
 #include <algorithm>
+#include <limits>
 
 namespace weightwire {
 namespace {
@@ -21,11 +22,39 @@ Sink::Sink(Host& host, Staging& staging, std::uint32_t streams, std::vector<Tier
       streams_(streams) {}
 
 void Sink::receive(std::uint32_t stream, const Message& message) {
-  dispatch(
-      message, [&](const wire::WantT& want) { on_want(streams_[stream], want); },
-      [&](const wire::ChunkT& chunk) { on_chunk(stream, chunk); },
-      [&](const wire::EndT& end) { on_end(streams_[stream], end); });
+  if (streams_[stream].restarting != 0) {
+    on_retiring(streams_[stream], message);
+  } else {
+    dispatch(
+        message, [&](const wire::WantT& want) { on_want(streams_[stream], want); },
+        [&](const wire::ChunkT& chunk) { on_chunk(stream, chunk); },
+        [&](const wire::EndT& end) { on_end(streams_[stream], end); });
+  }
   advance();
+}
+
+void Sink::restart() {
+  ++restarts_;
+  blocked_ = false;
+  for (const Arrival& arrival : std::exchange(checked_, {})) staging_.release(arrival.home);
+  for (Stream& stream : streams_) {
+    stream = {.next_sequence = stream.next_sequence,
+              .granted = std::move(stream.granted),
+              .restarting = stream.restarting + 1};
+  }
+}
+
+void Sink::on_retiring(Stream& stream, const Message& message) {
+  dispatch(
+      message, [&](const wire::WantT&) { ++stream.next_sequence; }, [](const wire::ChunkT&) {},
+      [](const wire::EndT&) {},
+      [&](const wire::RestartedT&) {
+        --stream.restarting;
+        in_flight_ -= stream.granted.size();
+        for (const auto& [sequence, slot] : std::exchange(stream.granted, {})) {
+          staging_.release(slot);
+        }
+      });
 }
 
 Sink::Segment& Sink::open_segment(Stream& stream, std::int64_t step, const Message& message) {
@@ -51,7 +80,7 @@ void Sink::on_chunk(std::uint32_t index, const wire::ChunkT& chunk) {
   Stream& stream = streams_[index];
   const auto granted = stream.granted.find(chunk.sequence);
   if (granted == stream.granted.end()) reject(chunk);
-  Arrival arrival{index, chunk, granted->second, granted->second};
+  Arrival arrival{index, chunk, granted->second, granted->second, restarts_};
   if (chunk.entries != 0 &&
       (arrival.header().bytes() != arrival.landed.bytes || chunk.record_bytes % 8 != 0)) {
     reject(chunk);
@@ -83,6 +112,11 @@ void Sink::on_end(Stream& stream, const wire::EndT& end) {
 
 void Sink::on_checked(const Arrival& arrival, bool passed) {
   if (arrival.landed != arrival.home) staging_.release(arrival.landed);
+  if (is_outdated(arrival)) {
+    staging_.release(arrival.home);
+    --in_flight_;
+    return advance();
+  }
   if (!passed) return staging_.release(arrival.home);  // it stays in flight, so its step never ends
   checked_.push_back(arrival);
   --in_flight_;
@@ -96,25 +130,28 @@ void Sink::set_pace(Pace pace) {
 
 void Sink::advance() {
   blocked_ = false;
-  // A step begins once every source has spoken of it or of a later one. Otherwise one source's
-  // later step could take the room that another needs for an earlier one.
-  const auto silent = [](const Stream& stream) { return stream.segments.empty(); };
-  while (!pace_.paused && std::none_of(streams_.begin(), streams_.end(), silent)) {
-    std::int64_t step = streams_.front().segments.front().step;
-    for (const Stream& stream : streams_) step = std::min(step, stream.segments.front().step);
-    if (!advance_step(step)) return;
+  while (!pace_.paused && advance_step()) {
   }
 }
 
-bool Sink::advance_step(std::int64_t step) {
+// Each source is granted room for its oldest step, even if others have not come to it: no version
+// can be made without all of that.
+bool Sink::advance_step() {
+  std::int64_t step = std::numeric_limits<std::int64_t>::max();
+  for (const Stream& stream : streams_) {
+    if (!stream.segments.empty()) step = std::min(step, stream.segments.front().step);
+  }
   bool ended = true;
   bool installable = true;
   bool short_of_room = false;
   for (std::uint32_t index = 0; index < streams_.size(); ++index) {
+    if (streams_[index].segments.empty()) {
+      ended = false;
+      continue;
+    }
     Segment& segment = streams_[index].segments.front();
     installable &= segment.step == step && segment.installable;
-    if (segment.step != step) continue;
-    ended &= segment.ended;
+    ended &= segment.step != step || segment.ended;
     while (!segment.wants.empty() && grant(index, segment.wants.front())) segment.wants.pop_front();
     short_of_room |= !segment.wants.empty();
   }

@@ -22,6 +22,8 @@ struct Arrival {
   /// Where it was written, and where it is kept. They differ if it moves on to a GPU.
   Slot landed;
   Slot home;
+  /// How often the sink had restarted when it came.
+  std::uint64_t restarts = 0;
 
   [[nodiscard]] ChunkHeader header() const {
     return {notice.first_piece, notice.entries, notice.record_bytes};
@@ -47,10 +49,18 @@ class Sink {
   Sink(Host& host, Staging& staging, std::uint32_t streams, std::vector<Tier> tiers, bool on_gpu,
        std::uint32_t max_chunk_bytes);
 
-  /// Takes Want, Chunk and End. Throws ConnectionError if the source breaks the protocol.
+  /// Takes Want, Chunk, End and Restarted. Throws ConnectionError if the source breaks the
+  /// protocol.
   void receive(std::uint32_t stream, const Message& message);
   /// After a chunk that did not pass, all that is left to do is abandon().
   void on_checked(const Arrival& arrival, bool passed);
+
+  /// Drops all that is undelivered. The host sends each source a new Subscribe.
+  void restart();
+  /// Whether it came before a restart, and so is of no use, whatever its check says.
+  [[nodiscard]] bool is_outdated(const Arrival& arrival) const {
+    return arrival.restarts != restarts_;
+  }
 
   struct Pace {
     /// Deliver each chunk at once: the engine is waiting to write it in place.
@@ -77,20 +87,23 @@ class Sink {
     bool installable = false;
   };
   struct Stream {
-    std::deque<Segment> segments;
+    std::deque<Segment> segments = {};
     std::int64_t last_ended = kNoStep;
     std::uint64_t next_sequence = 0;
     std::size_t open_wants = 0;
     std::map<std::uint64_t, Slot> granted;
+    /// How many Restarted are still to come.
+    std::uint32_t restarting = 0;
   };
 
   static Segment& open_segment(Stream& stream, std::int64_t step, const Message& message);
   void on_want(Stream& stream, const wire::WantT& want) const;
   void on_chunk(std::uint32_t index, const wire::ChunkT& chunk);
   static void on_end(Stream& stream, const wire::EndT& end);
+  void on_retiring(Stream& stream, const Message& message);
   void advance();
-  /// Returns whether the step is over.
-  bool advance_step(std::int64_t step);
+  /// Returns whether the oldest step is over.
+  bool advance_step();
   bool grant(std::uint32_t index, const wire::WantT& want);
 
   Host& host_;
@@ -104,6 +117,7 @@ class Sink {
   std::size_t in_flight_ = 0;
   std::vector<Arrival> checked_;
   bool blocked_ = false;
+  std::uint64_t restarts_ = 0;
 };
 
 }  // namespace weightwire

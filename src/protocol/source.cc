@@ -10,15 +10,37 @@ Source::Source(Host& host, DeltaLog log, std::uint32_t slots)
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
 }
 
-void Source::add_feed(LinkId link, FeedPieces pieces, std::uint32_t max_chunk_bytes,
-                      std::int64_t have) {
+void Source::add_feed(LinkId link, Subscription subscription) {
+  const auto running = feeds_.find(link);
+  if (running == feeds_.end()) return start_feed(link, std::move(subscription), 0);
+  successors_.emplace(link, std::move(subscription));
+  running->second.retire();
+  go_on(link);
+}
+
+void Source::start_feed(LinkId link, Subscription subscription, std::uint64_t first_sequence) {
   const auto send = [this, link](const Message& message) { host_.send(link, message); };
-  feeds_.try_emplace(link, log_, std::move(pieces), max_chunk_bytes, have, send)
+  feeds_
+      .try_emplace(link, log_, std::move(subscription.pieces), subscription.max_chunk_bytes,
+                   subscription.have, send, first_sequence)
       .first->second.advance();
+}
+
+void Source::go_on(LinkId link) {
+  Feed& feed = feeds_.at(link);
+  if (!feed.retired()) return feed.advance();
+  const std::uint64_t sequence = feed.next_sequence();
+  feeds_.erase(link);
+  Subscription newest = std::move(std::prev(successors_.upper_bound(link))->second);
+  for (std::size_t count = successors_.erase(link); count > 0; --count) {
+    host_.send(link, wire::RestartedT{});
+  }
+  start_feed(link, std::move(newest), sequence);
 }
 
 void Source::remove_feed(LinkId link) {
   feeds_.erase(link);
+  successors_.erase(link);
   readers_.erase(link);
 }
 
@@ -32,9 +54,14 @@ void Source::on_grant(LinkId link, const wire::GrantT& grant) {
 
 void Source::on_shipped(LinkId link, std::uint32_t slot, std::uint64_t sequence,
                         std::uint64_t checksum) {
-  Feed& feed = feeds_.at(link);
-  feed.on_shipped(sequence, checksum);
-  feed.advance();
+  feeds_.at(link).on_shipped(sequence, checksum);
+  go_on(link);
+  release(slot);
+}
+
+void Source::on_spoiled(LinkId link, std::uint32_t slot, std::uint64_t sequence) {
+  feeds_.at(link).on_spoiled(sequence);
+  go_on(link);
   release(slot);
 }
 
@@ -76,6 +103,16 @@ void Source::end_pass(const DiffTotals& totals) {
   advance_all();
 }
 
+bool Source::reads_weights() const {
+  return pass_running() || std::ranges::any_of(feeds_, [](const auto& feed) {
+           return feed.second.worth_waiting_for();
+         });
+}
+
+void Source::give_up_on_feeds() {
+  for (auto& [link, feed] : feeds_) feed.give_up_waiting();
+}
+
 std::int64_t Source::dropped_through() const {
   const std::size_t count = log_.deltas_in_the_way();
   return count == 0 ? kNoStep : log_.deltas()[count - 1].step;
@@ -85,7 +122,9 @@ void Source::drop_unneeded() {
   const auto needs_oldest = [this](const auto& feed) {
     return feed.second.needs(log_.deltas().front());
   };
-  while (!log_.deltas().empty() && std::none_of(feeds_.begin(), feeds_.end(), needs_oldest)) {
+  // The rest are kept for an engine that dials again, or moves its experts.
+  while (!log_.deltas().empty() && log_.crowded() &&
+         std::none_of(feeds_.begin(), feeds_.end(), needs_oldest)) {
     log_.drop_oldest();
   }
 }

@@ -22,7 +22,8 @@ class Source {
     virtual ~Host() = default;
     virtual void send(LinkId link, const Message& message) = 0;
     /// Packs the chunk in send slot `slot`, and writes and flushes it. Packs finish in order, and
-    /// before a pass that begins later. Ends in on_shipped() or, if the link is gone, release().
+    /// before a pass that begins later. Ends in on_shipped(), on_spoiled() or, if the link is gone,
+    /// release().
     virtual void ship(LinkId link, std::uint32_t slot, const Shipment& shipment) = 0;
   };
 
@@ -30,10 +31,17 @@ class Source {
   Source(const Source&) = delete;
   Source& operator=(const Source&) = delete;
 
-  void add_feed(LinkId link, FeedPieces pieces, std::uint32_t max_chunk_bytes, std::int64_t have);
+  struct Subscription {
+    FeedPieces pieces;
+    std::uint32_t max_chunk_bytes;
+    std::int64_t have;
+  };
+  /// On a link that has a feed, the new one starts once that has retired.
+  void add_feed(LinkId link, Subscription subscription);
   void remove_feed(LinkId link);
   void on_grant(LinkId link, const wire::GrantT& grant);
   void on_shipped(LinkId link, std::uint32_t slot, std::uint64_t sequence, std::uint64_t checksum);
+  void on_spoiled(LinkId link, std::uint32_t slot, std::uint64_t sequence);
   void release(std::uint32_t slot);
   void on_verdict(std::int64_t step, bool committed);
 
@@ -46,8 +54,15 @@ class Source {
   PassSpace begin_pass(std::int64_t step);
   void end_pass(const DiffTotals& totals);
 
+  /// For a rank that sends from its weights: whether a pass is running, or a feed is still sending.
+  [[nodiscard]] bool reads_weights() const;
+  /// The feeds that are sending no longer count for that, until they have shipped a chunk.
+  void give_up_on_feeds();
+
  private:
   [[nodiscard]] std::int64_t dropped_through() const;
+  void start_feed(LinkId link, Subscription subscription, std::uint64_t first_sequence);
+  void go_on(LinkId link);
   void drop_unneeded();
   void advance_all();
   void ship_what_fits();
@@ -55,6 +70,8 @@ class Source {
   Host& host_;
   DeltaLog log_;
   std::map<LinkId, Feed> feeds_;
+  /// Each link's, in the order in which they came.
+  std::multimap<LinkId, Subscription> successors_;
   std::set<LinkId> readers_;
   std::size_t slots_;
   std::vector<std::uint32_t> free_slots_;

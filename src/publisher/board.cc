@@ -125,7 +125,8 @@ Outcome Board::outcome_of(const Step& step) const {
 std::string Board::describe_wait(const Step& step, Stage until,
                                  std::optional<int> min_replicas) const {
   if (!step.changed_elements) {
-    return "is not committed: its pass has not ended on this rank's stream";
+    return "is not committed: its pass has not ended on this rank's stream, or waits for another "
+           "rank's FP8 scales";
   }
   if (!step.verdict) return "is not committed: another trainer rank has not published it";
   std::vector<std::string> behind;

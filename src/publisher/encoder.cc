@@ -1,18 +1,23 @@
 #include "publisher/encoder.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/units.h"
 #include "peer/options.h"
 
 namespace weightwire {
 
-Encoder::Encoder(const Shards& shards, Backend& backend, std::optional<std::size_t> budget)
-    : shards_(shards),
+Encoder::Encoder(const Shards& shards, Backend& backend, const PublisherOptions& options)
+    : quantizer_(shards, backend),
+      shards_(quantizer_.shards()),
       backend_(backend),
-      pieces_(shards),
-      sizes_(divide(budget.value_or(default_budget(shards.bytes())))),
-      baseline_(backend.allocate(pieces_.baseline_bytes())),
+      pieces_(shards_, options.baseline),
+      sizes_(divide(options.device_budget.value_or(default_budget(shards.bytes())))),
+      baseline_(options.baseline == Baseline::kHost ? allocate_host(pieces_.baseline_bytes())
+                                                    : backend.allocate(pieces_.baseline_bytes())),
+      baseline_pin_(options.baseline == Baseline::kHost ? backend.pin(baseline_.bytes())
+                                                        : Buffer()),
       scratch_(backend.allocate(backend.diff_scratch_bytes())),
       totals_(backend.allocate(sizeof(DiffTotals))),
       manifest_(backend.allocate(sizes_.manifest)),
@@ -21,9 +26,12 @@ Encoder::Encoder(const Shards& shards, Backend& backend, std::optional<std::size
       host_slots_(allocate_host(on_gpu() ? device_slots_.size() : 0)),
       host_manifests_(allocate_host(sizes_.manifest * sizes_.max_deltas)),
       slots_pin_(backend.pin(host_slots_.bytes())),
-      manifests_pin_(backend.pin(host_manifests_.bytes())) {
+      manifests_pin_(backend.pin(host_manifests_.bytes())),
+      shared_(pieces_.slabs().size()) {
   pieces_.place_baselines(baseline_.data());
   table_.emplace(pieces_, backend);
+  std::iota(shared_.begin(), shared_.end(), 0);
+  table_->set_shared(pieces_, shared_);
 }
 
 Encoder::Sizes Encoder::divide(std::size_t budget) const {
@@ -63,22 +71,84 @@ DeltaLog Encoder::make_log() const {
 
 PublisherStats Encoder::memory_stats() const {
   return {.baseline_bytes = baseline_.size(),
+          .quantizer_bytes = quantizer_.bytes(),
           .device_bytes = sizes_.device,
           .host_bytes = on_gpu() ? host_slots_.size() + host_manifests_.size() : 0};
 }
 
-void Encoder::diff(const LogWindow& window, Stream stream) {
-  backend_.diff({table_->table(), ring_.data(), window, manifest_.as<ManifestEntry>(),
-                 totals_.as<DiffTotals>(), scratch_.data()},
-                stream);
+void Encoder::set_shared(std::vector<std::uint32_t> slabs) {
+  const std::lock_guard lock(shared_mutex_);
+  next_shared_ = std::move(slabs);
 }
 
-DiffTotals Encoder::collect(std::span<ManifestEntry> manifest) {
+void Encoder::relocate(const std::vector<Relocation>& relocations) {
+  for (const Relocation& each : relocations) {
+    auto* to = static_cast<std::byte*>(each.to);
+    if (each.bytes != 0 && backend_.can_access(to, false) &&
+        backend_.can_access(to + each.bytes - 1, false)) {
+      continue;
+    }
+    fail<LayoutError>("{} cannot rebind: the {} bytes at {} are not memory on {}", shards_.owner(),
+                      each.bytes, each.to, describe(shards_.device()));
+  }
+  pieces_.relocate(shards_, relocations);
+  table_->upload_slabs(pieces_);
+}
+
+DiffJob Encoder::job(const LogWindow& window, Phase phase) const {
+  return {table_->table(),
+          ring_.data(),
+          window,
+          manifest_.as<ManifestEntry>(),
+          totals_.as<DiffTotals>(),
+          scratch_.data(),
+          quantizer_.scales().data(),
+          quantizer_.scales().size(),
+          phase};
+}
+
+void Encoder::diff(const LogWindow& window, Stream stream) {
+  if (const std::lock_guard lock(shared_mutex_); next_shared_) {
+    shared_ = *std::exchange(next_shared_, std::nullopt);
+    sharing_known_ = true;
+    table_->set_shared(pieces_, shared_);
+  }
+  backend_.diff(job(window, Phase::kEarly), stream);
+}
+
+std::vector<std::uint32_t> Encoder::needed_scales() {
   backend_.wait_for_passes();
-  DiffTotals totals;
-  backend_.copy(&totals, totals_.data(), sizeof totals);
+  std::vector<std::uint32_t> scales(quantizer_.shared_count());
+  backend_.copy(scales.data(), quantizer_.scales().data(), std::span(scales).size_bytes());
+  return scales;
+}
+
+void Encoder::finish(const LogWindow& window, const std::vector<std::uint32_t>& scales) {
+  backend_.copy(quantizer_.scales().data(), scales.data(), std::span(scales).size_bytes());
+  backend_.finish_diff(job(window, Phase::kLate));
+}
+
+PassResult Encoder::collect(std::span<ManifestEntry> manifest) {
+  backend_.wait_for_passes();
+  PassResult result{.fingerprints = fingerprints()};
+  backend_.copy(&result.totals, totals_.data(), sizeof result.totals);
   backend_.copy(manifest.data(), manifest_.data(), manifest.size_bytes());
-  return totals;
+  return result;
+}
+
+Fingerprints Encoder::fingerprints() const {
+  Fingerprints result{.of_all = !sharing_known_};
+  if (shared_.empty()) return result;
+  std::vector<std::uint64_t> of_pieces(pieces_.pieces());
+  backend_.copy(of_pieces.data(), table_->table().fingerprints, std::span(of_pieces).size_bytes());
+  for (const std::uint32_t index : shared_) {
+    const SourceSlab& slab = pieces_.slabs()[index];
+    std::uint64_t& sum = result.sums.emplace_back();
+    for (std::int64_t i = 0, count = slab.area.pieces(); i < count; ++i) {
+      sum += checksum_term(0, i, of_pieces[slab.first_piece + i]);
+    }
+  }
+  return result;
 }
 
 std::string Encoder::describe_nonfinite(const DiffTotals& totals) const {
@@ -97,17 +167,17 @@ std::span<std::byte> Encoder::slots(MemoryKind kind) const {
   return host_slots_.bytes();
 }
 
-std::uint64_t Encoder::pack(const ChunkPlan& plan, std::uint32_t slot, MemoryKind kind,
-                            std::uint64_t seed) {
+CheckTotals Encoder::pack(const ChunkPlan& plan, std::uint32_t slot, MemoryKind kind,
+                          std::uint64_t seed) {
   const std::size_t offset = std::size_t{slot} * sizes_.slot;
   std::byte* chunk = device_slots_.data() + offset;
   const std::byte* log = plan.origin() == ChunkPlan::Origin::kLog ? ring_.data() : nullptr;
-  const std::uint64_t checksum =
+  const CheckTotals totals =
       backend_.pack({table_->table(), log, plan.header(), plan.moves().data(), chunk, seed});
   if (kind != backend_.memory_kind()) {
     backend_.copy(host_slots_.data() + offset, chunk, plan.header().bytes());
   }
-  return checksum;
+  return totals;
 }
 
 }  // namespace weightwire

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <mutex>
 #include <optional>
 #include <string>
 
@@ -10,34 +11,50 @@
 #include "device/backend.h"
 #include "device/tables.h"
 #include "protocol/delta_log.h"
+#include "publisher/quantizer.h"
 #include "weightwire/publisher.h"
 
 namespace weightwire {
+
+/// What a pass has found, beside its manifest.
+struct PassResult {
+  DiffTotals totals;
+  Fingerprints fingerprints;
+};
 
 class Encoder {
  public:
   static constexpr std::uint32_t kSendSlots = 16;
 
   /// Allocates everything. Throws MemoryError, with the bytes needed, if the budget is too small.
-  Encoder(const Shards& shards, Backend& backend, std::optional<std::size_t> budget);
+  Encoder(const Shards& shards, Backend& backend, const PublisherOptions& options);
 
+  [[nodiscard]] const Quantizer& quantizer() const { return quantizer_; }
   [[nodiscard]] const SourcePieces& pieces() const { return pieces_; }
   [[nodiscard]] DeltaLog make_log() const;
   [[nodiscard]] PublisherStats memory_stats() const;
 
-  /// On the caller's thread: enqueues a pass.
+  /// From any thread: the next passes fingerprint these slabs. Until then they fingerprint all.
+  void set_shared(std::vector<std::uint32_t> slabs);
+  /// While no pass or pack runs. Throws LayoutError.
+  void relocate(const std::vector<Relocation>& relocations);
+
+  /// On the caller's thread: enqueues a pass's early phase.
   void diff(const LogWindow& window, Stream stream);
-  /// Waits for that pass, and copies its manifest to the host.
-  DiffTotals collect(std::span<ManifestEntry> manifest);
+  /// Waits for it, and returns what this rank needs of the scales that it shares.
+  std::vector<std::uint32_t> needed_scales();
+  /// Runs the late phase. Only for a rank that shares scales.
+  void finish(const LogWindow& window, const std::vector<std::uint32_t>& scales);
+  /// Waits for the pass, and copies its manifest to the host.
+  PassResult collect(std::span<ManifestEntry> manifest);
   /// Names the element that `totals` found, such as "'w' at [3, 7]".
   [[nodiscard]] std::string describe_nonfinite(const DiffTotals& totals) const;
 
   [[nodiscard]] std::uint32_t slot_bytes() const { return sizes_.slot; }
   /// All send slots. Those of kind kCuda exist only for GPU weights.
   [[nodiscard]] std::span<std::byte> slots(MemoryKind kind) const;
-  /// Packs a chunk into a slot of that kind, and returns its checksum.
-  std::uint64_t pack(const ChunkPlan& plan, std::uint32_t slot, MemoryKind kind,
-                     std::uint64_t seed);
+  /// Packs a chunk into a slot of that kind.
+  CheckTotals pack(const ChunkPlan& plan, std::uint32_t slot, MemoryKind kind, std::uint64_t seed);
 
  private:
   struct Sizes {
@@ -49,13 +66,17 @@ class Encoder {
     std::size_t device = 0;
   };
   [[nodiscard]] Sizes divide(std::size_t budget) const;
+  [[nodiscard]] DiffJob job(const LogWindow& window, Phase phase) const;
+  [[nodiscard]] Fingerprints fingerprints() const;
   [[nodiscard]] bool on_gpu() const { return backend_.memory_kind() == MemoryKind::kCuda; }
 
+  Quantizer quantizer_;
   const Shards& shards_;
   Backend& backend_;
   SourcePieces pieces_;
   Sizes sizes_;
   Buffer baseline_;
+  Buffer baseline_pin_;
   std::optional<SourceTableMemory> table_;
   Buffer scratch_;
   Buffer totals_;
@@ -66,6 +87,12 @@ class Encoder {
   Buffer host_manifests_;
   Buffer slots_pin_;
   Buffer manifests_pin_;
+
+  std::mutex shared_mutex_;
+  std::optional<std::vector<std::uint32_t>> next_shared_;
+  /// The slabs that passes fingerprint.
+  std::vector<std::uint32_t> shared_;
+  bool sharing_known_ = false;
 };
 
 }  // namespace weightwire

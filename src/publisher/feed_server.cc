@@ -61,8 +61,8 @@ void FeedServer::subscribe(LinkId id, const wire::SubscribeT& request) {
   const auto outlet = std::find_if(outlets_.begin(), outlets_.end(), [&](const Outlet& each) {
     return each.transport->name() == request.transport;
   });
-  if (link.outlet != nullptr || outlet == outlets_.end() ||
-      request.max_chunk_bytes < kMinChunkBytes || request.have < kNoStep) {
+  if (link.waiting || outlet == outlets_.end() || request.max_chunk_bytes < kMinChunkBytes ||
+      request.have < kNoStep) {
     reject(request);
   }
   std::vector<Request> requests;
@@ -70,11 +70,11 @@ void FeedServer::subscribe(LinkId id, const wire::SubscribeT& request) {
   for (const wire::Request& each : request.requests) {
     requests.push_back({each.slab(), from_wire(each.window())});
   }
-  link.start_feed = [this, id, pieces = FeedPieces(encoder_.pieces(), requests),
-                     have = request.have,
-                     chunk_bytes = std::min(request.max_chunk_bytes, encoder_.slot_bytes())] {
-    source_.add_feed(id, pieces, chunk_bytes, have);
-  };
+  Source::Subscription subscription{FeedPieces(encoder_.pieces(), requests),
+                                    std::min(request.max_chunk_bytes, encoder_.slot_bytes()),
+                                    request.have};
+  if (link.outlet != nullptr) return source_.add_feed(id, std::move(subscription));
+  link.waiting = std::move(subscription);
   link.outlet = &*outlet;
   send(id, wire::AcceptedT{.link = id});
 }
@@ -90,11 +90,11 @@ void FeedServer::attach(LinkId id, net::Socket& socket) {
       [this, id, &link] {
         link.deadline.cancel();
         send(id, wire::LinkedT{});
-        std::exchange(link.start_feed, nullptr)();
+        source_.add_feed(id, *std::exchange(link.waiting, std::nullopt));
       },
       [this, id, &link](const std::string& reason) {
         // Only a transport that never worked is a reason to try another.
-        drop(id, {link.start_feed ? ErrorKind::kTransport : ErrorKind::kConnection, reason});
+        drop(id, {link.waiting ? ErrorKind::kTransport : ErrorKind::kConnection, reason});
       });
   watch(id, link);
 }
@@ -112,16 +112,20 @@ void FeedServer::ship(LinkId id, std::uint32_t slot, const Shipment& shipment) {
       [this, shipment, slot, kind, seed] {
         return encoder_.pack(*shipment.plan, slot, kind, seed);
       },
-      [this, id, slot, shipment](std::uint64_t checksum) {
+      [this, id, slot, shipment](const CheckTotals& packed) {
         --packs_running_;
-        write(id, slot, shipment, checksum);
+        write(id, slot, shipment, packed);
       });
 }
 
 void FeedServer::write(LinkId id, std::uint32_t slot, const Shipment& shipment,
-                       std::uint64_t checksum) {
+                       const CheckTotals& packed) {
   const auto found = links_.find(id);
   if (found == links_.end()) return source_.release(slot);
+  if (packed.bad_entries != 0) {
+    source_.on_spoiled(id, slot, shipment.sequence);
+    return on_progress_();
+  }
   Link& link = found->second;
   const wire::GrantT& grant = shipment.grant;
   const std::uint64_t bytes = shipment.plan->header().bytes();
@@ -134,19 +138,20 @@ void FeedServer::write(LinkId id, std::uint32_t slot, const Shipment& shipment,
   } catch (const TransportError&) {
     return drop(id, current_failure());
   }
-  link.sender->flush([this, id, &link, slot, bytes, checksum, sequence = shipment.sequence] {
-    bytes_sent_ += bytes;
-    link.writing.erase(slot);
-    link.writing.empty() ? link.deadline.cancel() : watch(id, link);
-    source_.on_shipped(id, slot, sequence, checksum);
-    on_progress_();
-  });
+  link.sender->flush(
+      [this, id, &link, slot, bytes, checksum = packed.checksum, sequence = shipment.sequence] {
+        bytes_sent_ += bytes;
+        link.writing.erase(slot);
+        link.writing.empty() ? link.deadline.cancel() : watch(id, link);
+        source_.on_shipped(id, slot, sequence, checksum);
+        on_progress_();
+      });
 }
 
 void FeedServer::watch(LinkId id, Link& link) {
   // A transport that cannot connect must fail soon enough for the engine to try another.
   constexpr Seconds kLongestSetUp(5);
-  const bool connecting = link.start_feed && link.sender;
+  const bool connecting = link.waiting && link.sender;
   const Seconds patience = connecting ? std::min(peer_timeout_, kLongestSetUp) : peer_timeout_;
   link.deadline.start(patience, [this, id, connecting, patience] {
     drop(id, {connecting ? ErrorKind::kTransport : ErrorKind::kConnection,

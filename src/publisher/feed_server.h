@@ -47,8 +47,8 @@ class FeedServer final : private Source::Host {
 
     std::optional<Connection> connection;
     const Outlet* outlet = nullptr;
-    /// From Subscribe until the transport is ready.
-    net::Callback start_feed;
+    /// From the first Subscribe until the transport is ready.
+    std::optional<Source::Subscription> waiting;
     std::unique_ptr<Sender> sender;
     /// The send slots that `sender` may still be reading.
     std::set<std::uint32_t> writing;
@@ -61,7 +61,7 @@ class FeedServer final : private Source::Host {
   void on_message(LinkId id, const Message& message);
   void subscribe(LinkId id, const wire::SubscribeT& request);
   void attach(LinkId id, net::Socket& socket);
-  void write(LinkId id, std::uint32_t slot, const Shipment& shipment, std::uint64_t checksum);
+  void write(LinkId id, std::uint32_t slot, const Shipment& shipment, const CheckTotals& packed);
   void watch(LinkId id, Link& link);
   void drop(LinkId id, const Failure& failure);
 

@@ -29,7 +29,10 @@ class Publisher::Impl : public Lifecycle<PublisherOptions, PublisherRuntime> {
 
 Publisher::Publisher(const std::string& address, PublisherOptions options) {
   const int rank = options.rank;
-  impl_ = std::make_unique<Impl>(address, std::move(options));
+  if (options.baseline < Baseline::kDevice || options.baseline > Baseline::kNone) {
+    fail<UsageError>("the baseline option is not a Baseline");
+  }
+  impl_ = std::make_unique<Impl>(address, std::move(options), fmt::format("trainer rank {}", rank));
   if (rank != 0 && impl_->address().port == 0) {
     fail<UsageError>("trainer rank {} cannot dial port 0; pass it rank 0's address()", rank);
   }
@@ -45,8 +48,7 @@ Publisher::Impl& Publisher::impl() const {
 }
 
 void Publisher::add(std::string name, const Tensor& tensor, const PublishAs& as) {
-  impl().add(
-      {std::move(name), tensor, as.global_shape, as.offset, as.serve_as, as.allow_nonfinite});
+  impl().add({std::move(name), tensor, as});
 }
 
 void Publisher::start() { impl().start(); }
@@ -64,6 +66,10 @@ Ticket Publisher::publish(std::int64_t step, Stream stream) {
       Ticket::Impl{runtime->board(), runtime->publish(step, stream)}));
   impl_->last_step = step;
   return ticket;
+}
+
+void Publisher::rebind(const std::vector<Relocation>& relocations) {
+  impl().started("rebind()")->rebind(relocations);
 }
 
 PublisherStats Publisher::stats() const { return impl().started("stats()")->stats(); }

@@ -8,14 +8,14 @@ PublisherRuntime::PublisherRuntime(const net::Address& address, PublisherOptions
                                    const Shards& shards)
     : address_(address),
       options_(std::move(options)),
-      backend_(open_backend(shards, options_.threads, /*write=*/false)),
-      encoder_(shards, *backend_, options_.device_budget),
+      backend_(open_backend(shards, options_.threads, /*written=*/false)),
+      encoder_(shards, *backend_, options_),
       loop_([this](const Failure& failure) { on_failure(failure); }) {
   try {
     for (Worker* worker : {&packer_, &waiter_}) {
       loop_.offload(*worker, [this] { backend_->adopt_thread(); }, [] {});
     }
-    loop_.call([&] { start(shards); });
+    loop_.call([this] { start(); });
     // Other ranks learn of faults from rank 0, later.
     if (options_.world_size == 1) board_->throw_if_stopped();
   } catch (...) {
@@ -40,9 +40,9 @@ void PublisherRuntime::stop_threads() {
   waiter_.stop();
 }
 
-void PublisherRuntime::start(const Shards& shards) {
+void PublisherRuntime::start() {
   backend_->adopt_thread();
-  turn_deadline_.emplace(loop_);
+
   const bool coordinates = options_.rank == 0;
   greeter_.emplace(loop_, coordinates ? address_ : net::Address{address_.host, 0}, options_.run,
                    [this](const wire::HelloT& hello, net::Socket& socket) {
@@ -51,7 +51,7 @@ void PublisherRuntime::start(const Shards& shards) {
                      if (hello.role == wire::Role::Control) return control_->accept(socket);
                      feeds_->accept(hello, socket);
                    });
-  feeds_.emplace(loop_, packer_, encoder_, options_, [this] { grant_turn_if_due(); });
+  feeds_.emplace(loop_, packer_, encoder_, options_, [this] { passes_->on_progress(); });
 
   const auto deliver = [this](const Message& message) { on_control(message); };
   if (coordinates) {
@@ -60,12 +60,21 @@ void PublisherRuntime::start(const Shards& shards) {
   } else {
     control_ = std::make_unique<ControlClient>(loop_, address_, options_, deliver);
   }
+  passes_.emplace(
+      Passes::Context{loop_, packer_, waiter_, encoder_, *feeds_, *control_, *board_, options_});
+  control_->send(join_request());
+}
+
+wire::JoinTrainerT PublisherRuntime::join_request() const {
   wire::JoinTrainerT join;
   join.rank = options_.rank;
   join.world_size = options_.world_size;
   join.source = std::make_unique<wire::SourceT>(feeds_->describe(greeter_->address()));
-  write_layout(shards.layout(), join.tensors, join.slabs);
-  control_->send(std::move(join));
+  write_layout(encoder_.quantizer().shards().layout(), join.tensors, join.slabs);
+  for (const SharedScales& run : encoder_.quantizer().shared_runs()) {
+    join.shared_scales.emplace_back(run.first, run.count, run.tensor);
+  }
+  return join;
 }
 
 PublisherStats PublisherRuntime::stats() const {
@@ -76,82 +85,34 @@ PublisherStats PublisherRuntime::stats() const {
 
 std::shared_ptr<const Board::Step> PublisherRuntime::publish(std::int64_t step, Stream stream) {
   backend_->require_not_capturing(stream);
-  const Turn turn{step, std::make_shared<std::promise<PassSpace>>()};
-  std::future<PassSpace> granted = turn.space->get_future();
-  loop_.post([this, turn] { request_turn(turn); });
+  const auto turn = std::make_shared<std::promise<PassSpace>>();
+  std::future<PassSpace> granted = turn->get_future();
+  loop_.post([this, step, turn] { passes_->request_turn(step, turn); });
   const PassSpace space = granted.get();
 
   std::shared_ptr<const Board::Step> opened = board_->open_step(step);
   try {
     encoder_.diff(space.window, stream);
+    if (options_.baseline == Baseline::kNone) backend_->wait_for_passes();
   } catch (...) {
     // The baseline may have moved, and no delta says how.
     loop_.call([this, failure = current_failure()] { on_failure(failure); });
     throw;
   }
-  loop_.offload(
-      waiter_, [this, space] { return encoder_.collect(space.manifest); },
-      [this, step](const DiffTotals& totals) { end_pass(step, totals); });
+  loop_.post([this, step, space] { passes_->on_enqueued(step, space); });
+  if (options_.baseline == Baseline::kNone) {
+    const auto done = std::make_shared<std::promise<void>>();
+    std::future<void> sent = done->get_future();
+    loop_.post([this, done] { passes_->wait_until_sent(done); });
+    sent.get();
+  }
   return opened;
 }
 
-void PublisherRuntime::request_turn(Turn turn) {
-  turn_ = std::move(turn);
-  if (failure_) return deny_turn(*failure_);
-  turn_deadline_->start(options_.peer_timeout, [this] {
-    deny_turn({ErrorKind::kTimeout,
-               fmt::format("step {} was not published: after {:g} s, the pass of the step before "
-                           "has not ended on its stream",
-                           turn_->step, options_.peer_timeout.count())});
-  });
-  grant_turn_if_due();
-}
-
-void PublisherRuntime::grant_turn_if_due() {
-  Source& source = feeds_->source();
-  if (!turn_ || source.pass_running()) return;
-  if (!std::exchange(turn_->readers_chosen, true)) {
-    source.choose_readers();
-    turn_deadline_->start(options_.laggard_timeout, [this] {
-      log(LogLevel::kWarning, "step {} no longer waits for a slow replica, which must catch up",
-          turn_->step);
-      turn_->readers_given_up = true;
-      grant_turn_if_due();
-    });
-  }
-  if (!turn_->readers_given_up && source.has_readers()) return;
-
-  turn_deadline_->cancel();
-  control_->on_begun(turn_->step);
-  const PassSpace space = source.begin_pass(turn_->step);
-  const auto grant = [promise = turn_->space, space] { promise->set_value(space); };
-  turn_.reset();
-  // Packs under way may be reading what the pass will overwrite.
-  feeds_->packing() ? packer_.post(grant) : grant();
-}
-
-void PublisherRuntime::deny_turn(const Failure& failure) {
-  turn_deadline_->cancel();
-  try {
-    throw_failure(failure);
-  } catch (...) {
-    turn_->space->set_exception(std::current_exception());
-  }
-  turn_.reset();
-}
-
-void PublisherRuntime::end_pass(std::int64_t step, const DiffTotals& totals) {
-  if (failure_) return;
-  board_->on_diffed(step, totals.changed_elements);
-  feeds_->source().end_pass(totals);
-  wire::PublishedT report{.step = step};
-  if (totals.nonfinite != 0) {
-    report.problem =
-        fmt::format("{}, on trainer rank {}", encoder_.describe_nonfinite(totals), options_.rank);
-    log(LogLevel::kWarning, "step {} is refused: {}", step, report.problem);
-  }
-  control_->send(report);
-  grant_turn_if_due();
+void PublisherRuntime::rebind(const std::vector<Relocation>& relocations) {
+  // Packs and late phases read the views on these two threads.
+  backend_->wait_for_passes();
+  waiter_.call([&] { packer_.call([&] { encoder_.relocate(relocations); }); });
 }
 
 void PublisherRuntime::on_control(const Message& message) {
@@ -162,10 +123,15 @@ void PublisherRuntime::on_control(const Message& message) {
         feeds_->set_epoch(welcome.epoch);
       },
       [this](const wire::VerdictT& verdict) {
+        if (!verdict.problem.empty() && options_.rank == 0) {
+          log(LogLevel::kWarning, "step {} is refused: {}", verdict.step, verdict.problem);
+        }
         board_->on_verdict(verdict);
         feeds_->source().on_verdict(verdict.step, verdict.problem.empty());
-        grant_turn_if_due();
+        passes_->on_progress();
       },
+      [this](const wire::SharedT& shared) { encoder_.set_shared(shared.slabs); },
+      [this](const wire::ScalesT& scales) { passes_->on_scales(scales); },
       [this](const wire::ProgressT& progress) { board_->on_progress(progress); },
       [this](const wire::RefusalT& refusal) { on_failure(failure_in(refusal)); });
 }
@@ -175,7 +141,7 @@ void PublisherRuntime::on_failure(const Failure& failure) {
   log(LogLevel::kInfo, "the publisher has stopped: {}", failure.message);
   failure_ = failure;
   board_->stop(failure);
-  if (turn_) deny_turn(failure);
+  if (passes_) passes_->stop(failure);
   // Later, as the coordinator may be the caller.
   loop_.post([this] {
     if (!control_) return;

@@ -1,15 +1,11 @@
-// A started publisher: its threads, and the order in which passes, packs and verdicts happen.
+// A started publisher: its threads, and the parts that run on them.
 #pragma once
 
-#include <future>
 #include <memory>
 #include <optional>
 
-#include "publisher/board.h"
-#include "publisher/control.h"
-#include "publisher/encoder.h"
-#include "publisher/feed_server.h"
 #include "publisher/greeter.h"
+#include "publisher/passes.h"
 
 namespace weightwire {
 
@@ -29,23 +25,14 @@ class PublisherRuntime {
   [[nodiscard]] PublisherStats stats() const;
 
   std::shared_ptr<const Board::Step> publish(std::int64_t step, Stream stream);
+  void rebind(const std::vector<Relocation>& relocations);
 
  private:
-  /// A call of publish() that waits for its turn.
-  struct Turn {
-    std::int64_t step;
-    std::shared_ptr<std::promise<PassSpace>> space;
-    bool readers_chosen = false;
-    bool readers_given_up = false;
-  };
-
   // On the loop thread.
-  void start(const Shards& shards);
+  void start();
+  [[nodiscard]] wire::JoinTrainerT join_request() const;
   void on_control(const Message& message);
-  void request_turn(Turn turn);
-  void grant_turn_if_due();
-  void deny_turn(const Failure& failure);
-  void end_pass(std::int64_t step, const DiffTotals& totals);
+
   void on_failure(const Failure& failure);
 
   void stop_threads();
@@ -61,10 +48,10 @@ class PublisherRuntime {
   Worker waiter_{"ww-wait"};
 
   std::optional<Failure> failure_;
-  std::optional<Turn> turn_;
-  std::optional<net::Timer> turn_deadline_;
+
   std::optional<FeedServer> feeds_;
   std::unique_ptr<Control> control_;
+  std::optional<Passes> passes_;
   std::optional<Greeter> greeter_;
 };
 

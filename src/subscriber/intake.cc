@@ -2,41 +2,28 @@
 
 namespace weightwire {
 
-BatchMaker::BatchMaker(const Layout& layout) : layout_(layout) {
-  auto names = std::make_shared<std::vector<std::string>>();
-  for (const LogicalTensor& tensor : layout.tensors) names->push_back(tensor.name);
-  history_ = {names, std::vector<std::uint64_t>(names->size())};
-  for (std::uint32_t index = 0; index < layout.slabs.size(); ++index) {
-    const Slab& slab = layout.slabs[index];
-    if (slab.storage != index) tied_tensors_.emplace(slab.storage, slab.tensor);
-  }
-}
-
-void BatchMaker::note_written(const Route& route) {
-  for (const std::uint32_t slab : route.targets) {
-    history_.written_by[layout_.slabs[slab].tensor] = serial_;
-    const auto [first, last] = tied_tensors_.equal_range(slab);
-    for (auto tied = first; tied != last; ++tied) history_.written_by[tied->second] = serial_;
-  }
-}
-
-void BatchMaker::seal(Batch& batch) {
-  batch.serial = serial_++;
-  if (batch.version) batch.history = std::make_shared<const Update::History>(history_);
-}
-
-std::shared_ptr<const SinkTableMemory> Intake::table_for(const std::vector<Route>& routes) {
-  if (last_table && routes == last_routes) return last_table;
-  last_table.reset();
-  const auto table = std::make_shared<const SinkTableMemory>(shards, routes, backend);
-  if (table->bytes() > staging.table_allowance()) {
+void Intake::set_routes(Routes next) {
+  if (table && next == routes) return;
+  table.reset();
+  const auto made = std::make_shared<const SinkTableMemory>(*shards, next, backend);
+  if (made->bytes() > staging.table_allowance()) {
     fail<MemoryError>(
         "the tables for this trainer's layout take {}; give a device_budget of at least {}",
-        format_size(table->bytes()), format_size(16 * table->bytes()));
+        format_size(made->bytes()), format_size(16 * made->bytes()));
   }
-  ledger.set_table_bytes(table->bytes());
-  last_routes = routes;
-  return last_table = table;
+  ledger.set_table_bytes(made->bytes());
+  routes = std::move(next);
+  table = made;
+  historian.set_plan(shards->layout(), routes);
+}
+
+void Intake::adopt_views() {
+  const std::shared_ptr<Rebalance> adopted = std::exchange(rebalance, nullptr);
+  const std::optional<Version> staged = ledger.newest_staged();
+  release(ledger.drop_staged(adopted->contents));
+  shards = adopted->shards;
+  table.reset();
+  adopted->done.set_value(staged);
 }
 
 void Intake::release(const Batches& spent) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <future>
 #include <list>
 #include <map>
 #include <memory>
@@ -14,21 +15,12 @@
 
 namespace weightwire {
 
-/// Turns checked chunks into batches, and remembers which tensors each one writes.
-class BatchMaker {
- public:
-  explicit BatchMaker(const Layout& layout);
-
-  void note_written(const Route& route);
-  /// Numbers the batch, and gives it its history if it has a version.
-  void seal(Batch& batch);
-
- private:
-  const Layout& layout_;
-  /// The tensors that share each tied slab.
-  std::multimap<std::uint32_t, std::uint32_t> tied_tensors_;
-  Update::History history_;
-  std::uint64_t serial_ = 1;
+/// A call of rebalance() that waits for the trainer's word.
+struct Rebalance {
+  std::shared_ptr<const Shards> shards;
+  Contents contents = Contents::kLive;
+  /// Gets the newest version that was staged for the old views, or a LayoutError.
+  std::promise<std::optional<Version>> done = {};
 };
 
 /// What a Session borrows. All of it outlives the session.
@@ -36,7 +28,7 @@ struct Intake {
   net::EventLoop& loop;
   Worker& checker;
   Backend& backend;
-  const Shards& shards;
+  std::shared_ptr<const Shards> shards;
   const SubscriberOptions& options;
   StagingMemory& staging;
   Ledger& ledger;
@@ -45,7 +37,8 @@ struct Intake {
   /// Tells the current session of slots that an earlier one has let go.
   net::Callback on_released;
 
-  BatchMaker batches{shards.layout()};
+  Historian historian = {};
+  std::shared_ptr<Rebalance> rebalance = {};
   /// The step whose install last ended on the device.
   std::optional<Version> installed = {};
   /// Why "auto" passes over a transport, by epoch and name.
@@ -53,11 +46,14 @@ struct Intake {
   /// Closed receivers whose senders might still write.
   std::list<std::unique_ptr<Receiver>> draining = {};
 
-  std::vector<Route> last_routes = {};
-  std::shared_ptr<const SinkTableMemory> last_table = {};
+  /// The plan in force.
+  Routes routes = {};
+  std::shared_ptr<const SinkTableMemory> table = {};
 
-  /// The same table again for the same routes: on a GPU, freeing one would wait for the engine.
-  std::shared_ptr<const SinkTableMemory> table_for(const std::vector<Route>& routes);
+  /// Keeps the table if the routes are the same: on a GPU, freeing one would wait for the engine.
+  void set_routes(Routes next);
+  /// Takes the views that `rebalance` has, and drops what was staged for the old ones.
+  void adopt_views();
   void release(const Batches& spent) const;
   /// Closes `receiver`, and releases `slots` once nothing can write to them.
   void drain(std::unique_ptr<Receiver> receiver, std::vector<Slot> slots);

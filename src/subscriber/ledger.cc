@@ -67,6 +67,32 @@ void Ledger::push(Batch batch) {
   changed_.notify_all();
 }
 
+Batches Ledger::drop_staged(Contents contents) {
+  const std::lock_guard lock(mutex_);
+  versions_waiting_ = 0;
+  blocked_ = false;
+  if (contents == Contents::kUnknown) live_ = taken_ = agreed_ = std::nullopt;
+  return std::exchange(waiting_, {});
+}
+
+std::optional<Version> Ledger::newest_staged_locked() const {
+  return versions_waiting_ == 0 ? std::nullopt : std::prev(after_newest_version())->version;
+}
+
+std::optional<Version> Ledger::newest_staged() const {
+  const std::lock_guard lock(mutex_);
+  return newest_staged_locked();
+}
+
+void Ledger::wait_until_staged(const Version& version, Clock::time_point deadline) const {
+  std::unique_lock lock(mutex_);
+  changed_.wait_until(lock, deadline, [&] {
+    const std::optional<Version> staged = newest_staged_locked();
+    return stopped_ || !connected_ || blocked_ || epoch_ != version.epoch ||
+           (staged && staged->step >= version.step);
+  });
+}
+
 void Ledger::set_table_bytes(std::size_t bytes) {
   const std::lock_guard lock(mutex_);
   stats_.device_bytes = bytes;
@@ -103,13 +129,15 @@ Ledger::Demand Ledger::demand() const {
           sync_ && !sync_->target ? sync_->query : 0};
 }
 
-wire::StandingT Ledger::standing(bool blocked) {
+wire::StandingT Ledger::standing(bool blocked, const std::optional<Version>& installed) {
   const std::lock_guard lock(mutex_);
   if (std::exchange(blocked_, blocked) != blocked) changed_.notify_all();
   wire::StandingT standing;
   const auto note = [&](const std::optional<Version>& version) {
     if (version && version->epoch == epoch_) standing.installable.push_back(version->step);
   };
+  if (hook_ != Hook::kDue) announced_ = live_locked() ? installed : std::nullopt;
+  if (announced_ && announced_->epoch == epoch_) standing.live = announced_->step;
   note(taken_);
   for (const Batch& batch : waiting_) note(batch.version);
   standing.full =
@@ -192,14 +220,28 @@ Batches Ledger::take_through(const Version& version) {
   return take_until(std::next(last));
 }
 
-void Ledger::on_applied(Batches batches) {
+void Ledger::on_applied(Batches batches, bool hooked) {
   const std::lock_guard lock(mutex_);
   live_ = stopped_ ? std::nullopt : batches.back().version;
   if (live_) {
     live_history_.swap(batches.back().history);  // the older one is freed on the loop thread
     live_serial_ = batches.back().serial;
+    if (hooked && hook_ == Hook::kDone) hook_ = Hook::kDue;
   }
   applied_.splice(applied_.end(), batches);
+}
+
+std::optional<Update> Ledger::unrefreshed() const {
+  const std::lock_guard lock(mutex_);
+  if (hook_ == Hook::kDone || !live_) return std::nullopt;
+  return Update(*live_, live_history_, refreshed_serial_);
+}
+
+void Ledger::on_refreshed(bool succeeded) {
+  const std::lock_guard lock(mutex_);
+  hook_ = succeeded ? Hook::kDone : Hook::kFailed;
+  if (succeeded) refreshed_serial_ = live_serial_;
+  if (!succeeded) agreed_.reset();
 }
 
 Update Ledger::report() {
@@ -276,7 +318,7 @@ std::optional<Version> Ledger::ready_locked() const {
         taken_ == replica_ready_ || std::any_of(waiting_.begin(), waiting_.end(), is_it);
     return installable && replica_ready_ != agreed_ ? replica_ready_ : std::nullopt;
   }
-  return versions_waiting_ == 0 ? std::nullopt : std::prev(after_newest_version())->version;
+  return versions_waiting_ == 0 && hook_ == Hook::kFailed ? live_ : newest_staged_locked();
 }
 
 std::optional<Version> Ledger::ready() const {
@@ -295,9 +337,13 @@ std::optional<Version> Ledger::wait_ready(Seconds timeout) const {
   return ready_locked();
 }
 
+std::optional<Version> Ledger::live_locked() const {
+  return hook_ == Hook::kFailed ? std::nullopt : live_;
+}
+
 std::optional<Version> Ledger::live() const {
   const std::lock_guard lock(mutex_);
-  return live_;
+  return live_locked();
 }
 
 std::optional<Version> Ledger::latest() const {
@@ -312,7 +358,7 @@ bool Ledger::connected() const {
 
 State Ledger::state() const {
   const std::lock_guard lock(mutex_);
-  if (!live_ || stalled() || (connected_ && replica_needs_sync_)) return State::kNeedsSync;
+  if (!live_locked() || stalled() || (connected_ && replica_needs_sync_)) return State::kNeedsSync;
   if (!connected_ || stopped_) return State::kDisconnected;
   return live_ == latest_ ? State::kCurrent : State::kBehind;
 }

@@ -15,15 +15,9 @@
 #include "device/tables.h"
 #include "protocol/messages.h"
 #include "protocol/sink.h"
-#include "weightwire/subscriber.h"
+#include "subscriber/history.h"
 
 namespace weightwire {
-
-/// For each tensor, the serial number of the last batch that wrote to it.
-struct Update::History {
-  std::shared_ptr<const std::vector<std::string>> names;
-  std::vector<std::uint64_t> written_by;
-};
 
 /// Checked chunks that one launch installs.
 struct Batch {
@@ -55,6 +49,9 @@ class Ledger {
   void on_replica_ready(const wire::ReadyT& ready);
   void on_answer(std::uint64_t query, std::int64_t step);
   void push(Batch batch);
+  /// Returns all that waits. With kUnknown, the live version goes too.
+  Batches drop_staged(Contents contents);
+  [[nodiscard]] std::optional<Version> newest_staged() const;
   void set_table_bytes(std::size_t bytes);
   /// Nothing works any more, and every call that can fail throws this.
   void stop(const Failure& failure);
@@ -69,8 +66,8 @@ class Ledger {
     std::uint64_t query = 0;
   };
   [[nodiscard]] Demand demand() const;
-  /// `blocked`: the sink is out of staging. The result's `live` is left unset.
-  wire::StandingT standing(bool blocked);
+  /// `blocked`: the sink is out of staging. `installed`: what the last install that has ended gave.
+  wire::StandingT standing(bool blocked, const std::optional<Version>& installed);
   /// What the weights will hold once all batches here are installed.
   [[nodiscard]] std::optional<Version> tip() const;
 
@@ -83,8 +80,12 @@ class Ledger {
   Batches take_newest();
   /// Empty if `version` is live. Throws UsageError if it is not staged.
   Batches take_through(const Version& version);
-  /// What was taken has been enqueued, unless the ledger has been stopped.
-  void on_applied(Batches batches);
+  /// What was taken has been enqueued, unless the ledger has been stopped. With `hooked`, the
+  /// version does not count as live until on_refreshed().
+  void on_applied(Batches batches, bool hooked);
+  /// What the refresh hook has still to be given, if anything.
+  [[nodiscard]] std::optional<Update> unrefreshed() const;
+  void on_refreshed(bool succeeded);
   /// The live version, and what has changed since the last call.
   Update report();
 
@@ -94,6 +95,8 @@ class Ledger {
   void end_sync();
   /// Waits until the loop thread has dealt with every install.
   void wait_until_released(Seconds timeout) const;
+  /// Waits until `version` or a later one is staged, or will not be.
+  void wait_until_staged(const Version& version, Clock::time_point deadline) const;
 
   // ---- For any thread
 
@@ -113,6 +116,8 @@ class Ledger {
   };
 
   [[nodiscard]] Batches::const_iterator after_newest_version() const;
+  [[nodiscard]] std::optional<Version> newest_staged_locked() const;
+  [[nodiscard]] std::optional<Version> live_locked() const;
   [[nodiscard]] std::optional<Version> ready_locked() const;
   [[nodiscard]] bool stalled() const;
   [[nodiscard]] bool sync_is_done() const;
@@ -139,6 +144,10 @@ class Ledger {
   std::shared_ptr<const Update::History> live_history_;
   std::uint64_t live_serial_ = 0;
   std::uint64_t reported_serial_ = 0;
+  enum class Hook { kDone, kDue, kFailed } hook_ = Hook::kDone;
+  std::uint64_t refreshed_serial_ = 0;
+  /// What the trainer has been told is live.
+  std::optional<Version> announced_;
 
   std::uint64_t epoch_ = 0;
   bool connected_ = false;

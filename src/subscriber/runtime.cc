@@ -21,19 +21,20 @@ std::string default_replica_name() {
 }  // namespace
 
 SubscriberRuntime::SubscriberRuntime(const net::Address& address, SubscriberOptions options,
-                                     const Shards& shards)
+                                     const Shards& shards, RefreshHook hook)
     : address_(address),
       options_(std::move(options)),
-      backend_(open_backend(shards, options_.threads, /*write=*/true)),
+      backend_(open_backend(shards, options_.threads, /*written=*/true)),
       ledger_("the trainer at " + address.text(), options_.world_size == 1),
+      shards_(&shards, [](const Shards* /*borrowed*/) {}),
+      hook_(std::move(hook)),
       loop_([this](const Failure& failure) { ledger_.stop(failure); }) {
   try {
-    shards.require_disjoint_memory();
     if (options_.replica.empty()) options_.replica = default_replica_name();
     for (Worker* worker : {&checker_, &waiter_}) {
       loop_.offload(*worker, [this] { backend_->adopt_thread(); }, [] {});
     }
-    loop_.call([&] { start(shards); });
+    loop_.call([this] { start(); });
     ledger_.wait_until_connected(options_.connect_timeout);
   } catch (...) {
     stop_threads();
@@ -58,10 +59,10 @@ void SubscriberRuntime::stop_threads() {
   waiter_.stop();
 }
 
-void SubscriberRuntime::start(const Shards& shards) {
+void SubscriberRuntime::start() {
   backend_->adopt_thread();
-  staging_.emplace(loop_, *backend_, shards, options_);
-  intake_.emplace(Intake{loop_, checker_, *backend_, shards, options_, *staging_, ledger_,
+  staging_.emplace(loop_, *backend_, *shards_, options_);
+  intake_.emplace(Intake{loop_, checker_, *backend_, shards_, options_, *staging_, ledger_,
                          bytes_received_, random_id(), [this] { refresh(); }});
   doorbell_.emplace(loop_, [this] { on_doorbell(); });
   redial_.emplace(loop_);
@@ -81,6 +82,8 @@ void SubscriberRuntime::on_session_end(const Failure& failure) {
   session_->abandon();
   intake_->release(ledger_.on_disconnected(failure));
   session_.reset();
+  // The next session joins with the new views, which the trainer checks then.
+  if (intake_->rebalance) intake_->adopt_views();
   redial_delay_ = was_connected ? kShortest : std::clamp(redial_delay_ * 1.5, kShortest, kLongest);
   redial_->start(redial_delay_, [this] { dial(); });
 }
@@ -105,17 +108,40 @@ void SubscriberRuntime::on_doorbell() {
   refresh();
 }
 
-void SubscriberRuntime::apply(Batches batches, Stream stream) {
+bool SubscriberRuntime::apply(Batches batches, Stream stream) {
   const std::lock_guard lock(applying_);
+  const bool installs = !batches.empty();
   try {
     for (const Batch& batch : batches) backend_->install(batch.chunks, stream);
   } catch (...) {
     ledger_.stop(current_failure());
-    ledger_.on_applied(std::move(batches));
+    ledger_.on_applied(std::move(batches), false);
     throw;
   }
-  ledger_.on_applied(std::move(batches));
-  doorbell_->ring();
+  if (installs) ledger_.on_applied(std::move(batches), hook_ != nullptr);
+  const std::optional<Update> due = hook_ ? ledger_.unrefreshed() : std::nullopt;
+  if (!due) {
+    if (installs) doorbell_->ring();
+    return installs;
+  }
+  const auto end_hook = [this](bool succeeded) {
+    in_hook_ = false;
+    ledger_.on_refreshed(succeeded);
+    doorbell_->ring();
+  };
+  in_hook_ = true;
+  try {
+    hook_(*due, stream);
+  } catch (...) {
+    end_hook(false);
+    throw;
+  }
+  end_hook(true);
+  return true;
+}
+
+void SubscriberRuntime::require_outside_hook(const char* call) const {
+  if (in_hook_) fail<UsageError>("{} was called from the refresh hook", call);
 }
 
 std::optional<Update> SubscriberRuntime::install(Stream stream) {
@@ -125,23 +151,54 @@ std::optional<Update> SubscriberRuntime::install(Stream stream) {
         "install(version) on each",
         options_.world_size);
   }
+  require_outside_hook("install()");
   backend_->require_not_capturing(stream);
-  Batches batches = ledger_.take_newest();
-  if (batches.empty()) return std::nullopt;
-  apply(std::move(batches), stream);
+  if (!apply(ledger_.take_newest(), stream)) return std::nullopt;
   return ledger_.report();
 }
 
 Update SubscriberRuntime::install(const Version& version, Stream stream) {
+  require_outside_hook("install()");
   backend_->require_not_capturing(stream);
-  if (Batches batches = ledger_.take_through(version); !batches.empty()) {
-    apply(std::move(batches), stream);
-  }
+  apply(ledger_.take_through(version), stream);
   return ledger_.report();
+}
+
+void SubscriberRuntime::rebalance(const std::vector<NamedView>& views, Contents contents,
+                                  Seconds timeout) {
+  require_outside_hook("rebalance()");
+  const Clock::time_point deadline = deadline_after(timeout);
+  Shards added(shards_->owner());
+  for (const NamedView& view : views) {
+    added.add({view.name, view.tensor, {view.as.global_shape, view.as.offset}});
+  }
+  const auto request = std::make_shared<Rebalance>(
+      Rebalance{std::make_shared<const Shards>(shards_->replacing(added)), contents});
+  require_usable(added, *backend_, /*written=*/true);
+  std::future<std::optional<Version>> done = request->done.get_future();
+  loop_.call([&] {
+    intake_->rebalance = request;
+    if (!session_) return intake_->adopt_views();
+    if (!session_->ask_for_plan()) {
+      on_session_end({ErrorKind::kConnection, "its views have changed"});
+    }
+  });
+  if (done.wait_until(deadline) != std::future_status::ready) {
+    loop_.call([this] {
+      if (intake_->rebalance) {
+        on_session_end({ErrorKind::kConnection, "it sent no plan for the new views in time"});
+      }
+    });
+  }
+  const std::optional<Version> staged = done.get();
+  shards_ = request->shards;
+  // Another rank may have been told that it is ready.
+  if (staged && contents == Contents::kLive) ledger_.wait_until_staged(*staged, deadline);
 }
 
 Update SubscriberRuntime::sync(Seconds timeout, std::optional<std::int64_t> at_least,
                                Stream stream) {
+  require_outside_hook("sync()");
   backend_->require_not_capturing(stream);
   const Clock::time_point deadline = deadline_after(timeout);
   const auto end_sync = [this](Ledger* ledger) {
@@ -153,8 +210,9 @@ Update SubscriberRuntime::sync(Seconds timeout, std::optional<std::int64_t> at_l
   doorbell_->ring();
   while (true) {
     Batches batches = ledger_.take_for_sync(deadline, timeout);
-    if (batches.empty()) return ledger_.report();
+    const bool done = batches.empty();
     apply(std::move(batches), stream);
+    if (done) return ledger_.report();
   }
 }
 

@@ -13,7 +13,8 @@ namespace weightwire {
 class SubscriberRuntime {
  public:
   /// Returns once it is connected. `shards` must outlive this.
-  SubscriberRuntime(const net::Address& address, SubscriberOptions options, const Shards& shards);
+  SubscriberRuntime(const net::Address& address, SubscriberOptions options, const Shards& shards,
+                    RefreshHook hook);
   SubscriberRuntime(const SubscriberRuntime&) = delete;
   SubscriberRuntime& operator=(const SubscriberRuntime&) = delete;
   ~SubscriberRuntime();
@@ -24,6 +25,7 @@ class SubscriberRuntime {
   Update sync(Seconds timeout, std::optional<std::int64_t> at_least, Stream stream);
   std::optional<Update> install(Stream stream);
   Update install(const Version& version, Stream stream);
+  void rebalance(const std::vector<NamedView>& views, Contents contents, Seconds timeout);
 
   [[nodiscard]] const Ledger& ledger() const { return ledger_; }
   /// Waits out an install on another thread, during which the weights are of no one version.
@@ -31,11 +33,14 @@ class SubscriberRuntime {
   [[nodiscard]] SubscriberStats stats() const;
 
  private:
-  void apply(Batches batches, Stream stream);
+  /// Installs `batches`, if there are any, and runs the hook if it is due. Returns whether it did
+  /// either.
+  bool apply(Batches batches, Stream stream);
+  void require_outside_hook(const char* call) const;
   void stop_threads();
 
   // On the loop thread.
-  void start(const Shards& shards);
+  void start();
   void dial();
   void on_session_end(const Failure& failure);
   void on_doorbell();
@@ -45,7 +50,12 @@ class SubscriberRuntime {
   SubscriberOptions options_;
   std::unique_ptr<Backend> backend_;
   Ledger ledger_;
-  mutable std::mutex applying_;
+  /// The engine's thread's own hold on the views.
+  std::shared_ptr<const Shards> shards_;
+  RefreshHook hook_;
+  bool in_hook_ = false;
+  /// Recursive, so that the hook may ask for the version.
+  mutable std::recursive_mutex applying_;
   std::atomic<std::uint64_t> bytes_received_ = 0;
 
   net::EventLoop loop_;

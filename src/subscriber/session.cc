@@ -40,7 +40,7 @@ void Session::join(net::Socket socket) {
   join.rank = options.rank;
   join.world_size = options.world_size;
   join.incarnation = intake_.incarnation;
-  write_layout(intake_.shards.layout(), join.tensors, join.slabs);
+  write_layout(intake_.shards->layout(), join.tensors, join.slabs);
   control_->send(std::move(join));
 }
 
@@ -64,18 +64,44 @@ void Session::on_control(const Message& message) {
 }
 
 void Session::on_plan(const wire::PlanT& plan) {
-  if (table_ || plan.sources.empty()) reject(plan);
-  routes_ = read_routes(plan);
-  table_ = intake_.table_for(routes_);
-  for (auto first = routes_.begin(); first != routes_.end();) {
-    const auto last = std::find_if(
-        first, routes_.end(), [&](const Route& route) { return route.source != first->source; });
-    streams_.push_back({first->source, {first, last}});
-    first = last;
-  }
-  // A rank that holds nothing still follows the versions.
-  if (streams_.empty()) streams_.emplace_back();
+  if (sink_) return on_new_plan(plan);
+  if (plan.sources.empty()) reject(plan);
+  intake_.set_routes(read_routes(plan));
   open_links(plan);
+}
+
+bool Session::ask_for_plan() {
+  if (!sink_ || linked_ != links_.size()) return false;
+  wire::RelayoutT relayout;
+  write_layout(intake_.rebalance->shards->layout(), relayout.tensors, relayout.slabs);
+  control_->send(std::move(relayout));
+  return true;
+}
+
+void Session::on_new_plan(const wire::PlanT& plan) {
+  if (!intake_.rebalance) reject(plan);
+  if (!plan.problem.empty()) {
+    std::exchange(intake_.rebalance, nullptr)
+        ->done.set_exception(std::make_exception_ptr(LayoutError(plan.problem)));
+    return;
+  }
+  sink_->restart();
+  intake_.adopt_views();
+  intake_.set_routes(read_routes(plan));
+  for (std::uint32_t source = 0; source < links_.size(); ++source) {
+    send(source, subscription(source));
+  }
+}
+
+wire::SubscribeT Session::subscription(std::uint32_t source) const {
+  const std::optional<Version> tip = intake_.ledger.tip();
+  wire::SubscribeT subscribe{.transport = transport_,
+                             .max_chunk_bytes = intake_.staging.max_chunk_bytes(),
+                             .have = tip && tip->epoch == epoch_ ? tip->step : kNoStep};
+  for (const Route& route : intake_.routes.from(source)) {
+    subscribe.requests.emplace_back(to_wire(route.window), route.source_slab);
+  }
+  return subscribe;
 }
 
 const StagingMemory::Inlet& Session::choose_inlet(const wire::PlanT& plan,
@@ -83,17 +109,16 @@ const StagingMemory::Inlet& Session::choose_inlet(const wire::PlanT& plan,
   passed_over = intake_.staging.left_out();
   for (const StagingMemory::Inlet& inlet : intake_.staging.inlets()) {
     const std::string name(inlet.transport->name());
-    const auto lacking = std::find_if(streams_.begin(), streams_.end(), [&](const Stream& stream) {
-      return !lists(plan.sources[stream.source]->transports, name);
-    });
+    const auto lacking = std::ranges::find_if(
+        plan.sources, [&](const auto& source) { return !lists(source->transports, name); });
     const auto failed = intake_.failed_transports.find({epoch_, name});
-    if (lacking == streams_.end() && failed == intake_.failed_transports.end()) return inlet;
+    if (lacking == plan.sources.end() && failed == intake_.failed_transports.end()) return inlet;
     if (!passed_over.empty()) passed_over += "; ";
     passed_over +=
-        lacking == streams_.end()
+        lacking == plan.sources.end()
             ? failed->second
-            : fmt::format("trainer rank {} offers {}, and not {}", lacking->source,
-                          fmt::join(plan.sources[lacking->source]->transports, " and "), name);
+            : fmt::format("trainer rank {} offers {}, and not {}", lacking - plan.sources.begin(),
+                          fmt::join((*lacking)->transports, " and "), name);
   }
   fail<TransportError>("no transport works on both sides: {}; set transport to \"auto\" on both",
                        passed_over);
@@ -105,9 +130,8 @@ void Session::open_links(const wire::PlanT& plan) {
   const StagingMemory::Inlet& inlet = choose_inlet(plan, passed_over);
   transport_ = inlet.transport->name();
   const bool gpu_to_gpu =
-      inlet.gpu && std::all_of(streams_.begin(), streams_.end(), [&](const Stream& stream) {
-        const wire::SourceT& source = *plan.sources[stream.source];
-        return lists(source.gpu_transports, transport_) && source.process != process_id();
+      inlet.gpu && std::ranges::all_of(plan.sources, [&](const auto& source) {
+        return lists(source->gpu_transports, transport_) && source->process != process_id();
       });
   transport_note_ = inlet.transport->description();
   if (staging.on_gpu()) {
@@ -122,20 +146,12 @@ void Session::open_links(const wire::PlanT& plan) {
     windows.insert(windows.begin(), inlet.gpu.get());
   }
   Sink::Host& host = *this;
-  sink_.emplace(host, staging.slots(), streams_.size(), tiers, staging.on_gpu(),
+  sink_.emplace(host, staging.slots(), plan.sources.size(), tiers, staging.on_gpu(),
                 staging.max_chunk_bytes());
 
-  const std::int64_t have = step_in_epoch(intake_.ledger.tip());
-  for (std::uint32_t index = 0; index < streams_.size(); ++index) {
-    FeedLink::Setup setup{
-        net::Address::parse(plan.sources[streams_[index].source]->address),
-        epoch_,
-        inlet.transport.get(),
-        windows,
-        {.transport = transport_, .max_chunk_bytes = staging.max_chunk_bytes(), .have = have}};
-    for (const Route& route : streams_[index].routes) {
-      setup.subscribe.requests.emplace_back(to_wire(route.window), route.source_slab);
-    }
+  for (std::uint32_t index = 0; index < plan.sources.size(); ++index) {
+    FeedLink::Setup setup{net::Address::parse(plan.sources[index]->address), epoch_,
+                          inlet.transport.get(), windows, subscription(index)};
     links_.emplace_back(
         intake_, std::move(setup),
         [this, index](const Message& message) { on_feed(index, message); },
@@ -154,8 +170,7 @@ void Session::on_feed(std::uint32_t stream, const Message& message) {
 }
 
 void Session::on_feed_end(std::uint32_t stream, Failure failure) {
-  failure.message = fmt::format("{} from trainer rank {}: {}", transport_, streams_[stream].source,
-                                failure.message);
+  failure.message = fmt::format("{} from trainer rank {}: {}", transport_, stream, failure.message);
   if (failure.kind == ErrorKind::kTransport && intake_.options.transport == "auto" &&
       transport_ != intake_.staging.inlets().back().transport->name()) {
     std::erase_if(intake_.failed_transports,
@@ -169,8 +184,8 @@ void Session::on_feed_end(std::uint32_t stream, Failure failure) {
 void Session::send(std::uint32_t stream, const Message& message) { links_[stream].send(message); }
 
 StagedChunk Session::chunk_of(const Arrival& arrival) const {
-  return table_->chunk(streams_[arrival.stream].source, intake_.staging.address(arrival.home),
-                       arrival.header());
+  return intake_.table->chunk(arrival.stream, intake_.staging.address(arrival.home),
+                              arrival.header());
 }
 
 void Session::check(const Arrival& arrival) {
@@ -180,7 +195,7 @@ void Session::check(const Arrival& arrival) {
   Intake& intake = intake_;
   intake.loop.offload(
       intake.checker,
-      [&intake, table = table_, chunk = chunk_of(arrival), seed, landed = arrival.landed,
+      [&intake, table = intake.table, chunk = chunk_of(arrival), seed, landed = arrival.landed,
        home = arrival.home] {
         if (landed != home) {
           intake.backend.copy(intake.staging.address(home), intake.staging.address(landed),
@@ -197,12 +212,16 @@ void Session::check(const Arrival& arrival) {
 }
 
 void Session::on_checked(const Arrival& arrival, const CheckTotals& totals) {
+  if (sink_->is_outdated(arrival)) {
+    sink_->on_checked(arrival, false);
+    return refresh();
+  }
+  const std::size_t routes = intake_.routes.from(arrival.stream).size();
   const std::vector<std::uint32_t>& requests = arrival.notice.requests;
   const bool intact = totals.checksum == arrival.notice.checksum;
   const bool sound = totals.bad_entries == 0 &&
-                     std::all_of(requests.begin(), requests.end(), [&](std::uint32_t request) {
-                       return request < streams_[arrival.stream].routes.size();
-                     });
+                     std::all_of(requests.begin(), requests.end(),
+                                 [&](std::uint32_t request) { return request < routes; });
   sink_->on_checked(arrival, intact && sound);
   if (intact && sound) return refresh();
   const std::string problem =
@@ -213,24 +232,22 @@ void Session::on_checked(const Arrival& arrival, const CheckTotals& totals) {
 }
 
 void Session::deliver(std::vector<Arrival> arrivals, std::int64_t step) {
-  Batch batch{.table = table_};
+  Batch batch{.table = intake_.table};
   for (const Arrival& arrival : arrivals) {
     batch.chunks.push_back(chunk_of(arrival));
     batch.slots.push_back(arrival.home);
+    const std::span<const Route> routes = intake_.routes.from(arrival.stream);
     for (const std::uint32_t request : arrival.notice.requests) {
-      intake_.batches.note_written(streams_[arrival.stream].routes[request]);
+      intake_.historian.note_written(routes[request]);
     }
   }
   if (step != kNoStep) {
     batch.version = Version{epoch_, step};
+    batch.history = intake_.historian.snapshot();
     intake_.ledger.on_committed(step);
   }
-  intake_.batches.seal(batch);
+  batch.serial = intake_.historian.end_batch();
   intake_.ledger.push(std::move(batch));
-}
-
-std::int64_t Session::step_in_epoch(const std::optional<Version>& version) const {
-  return version && version->epoch == epoch_ ? version->step : kNoStep;
 }
 
 void Session::refresh() {
@@ -244,8 +261,7 @@ void Session::refresh() {
 }
 
 void Session::report_standing() {
-  wire::StandingT now = intake_.ledger.standing(sink_ && sink_->blocked());
-  now.live = step_in_epoch(intake_.installed);
+  const wire::StandingT now = intake_.ledger.standing(sink_ && sink_->blocked(), intake_.installed);
   const auto fields = [](const wire::StandingT& each) {
     return std::tie(each.installable, each.live, each.full, each.needs_sync);
   };

@@ -19,26 +19,24 @@ class Session final : private Sink::Host {
 
   /// Catches up with the ledger: slots were released, an install ended, or a sync began or ended.
   void refresh();
+  /// Asks for a plan for the views of the intake's rebalance. False if it is not yet running.
+  bool ask_for_plan();
   /// Before it is destroyed with the loop still running.
   void abandon();
 
  private:
-  /// The routes of one source, as the plan orders them.
-  struct Stream {
-    std::uint32_t source = 0;
-    std::span<const Route> routes;
-  };
-
   void join(net::Socket socket);
   void on_control(const Message& message);
   void on_plan(const wire::PlanT& plan);
   const StagingMemory::Inlet& choose_inlet(const wire::PlanT& plan, std::string& passed_over) const;
   void open_links(const wire::PlanT& plan);
+  void on_new_plan(const wire::PlanT& plan);
+  [[nodiscard]] wire::SubscribeT subscription(std::uint32_t source) const;
   void on_feed(std::uint32_t stream, const Message& message);
   void on_feed_end(std::uint32_t stream, Failure failure);
   void on_checked(const Arrival& arrival, const CheckTotals& totals);
   void report_standing();
-  [[nodiscard]] std::int64_t step_in_epoch(const std::optional<Version>& version) const;
+
   [[nodiscard]] StagedChunk chunk_of(const Arrival& arrival) const;
   void end(const Failure& failure) const;
 
@@ -54,9 +52,6 @@ class Session final : private Sink::Host {
   std::string transport_;
   std::string transport_note_;
 
-  std::vector<Route> routes_;
-  std::vector<Stream> streams_;
-  std::shared_ptr<const SinkTableMemory> table_;
   std::optional<Sink> sink_;
   std::size_t linked_ = 0;
 
@@ -64,6 +59,7 @@ class Session final : private Sink::Host {
   std::shared_ptr<bool> alive_ = std::make_shared<bool>(true);
   std::optional<net::Dialer> dialer_;
   std::optional<Connection> control_;
+  /// One for each trainer rank, even if it sends nothing yet: experts may move.
   std::deque<FeedLink> links_;
 };
 

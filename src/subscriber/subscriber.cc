@@ -5,20 +5,10 @@
 
 namespace weightwire {
 
-Update::Update(Version version, std::shared_ptr<const History> history, std::uint64_t since)
-    : version_(version), history_(std::move(history)), since_(since) {}
-
-std::vector<std::string> Update::changed() const {
-  std::vector<std::string> names;
-  for (std::size_t i = 0; i < history_->written_by.size(); ++i) {
-    if (history_->written_by[i] > since_) names.push_back((*history_->names)[i]);
-  }
-  return names;
-}
-
 class Subscriber::Impl : public Lifecycle<SubscriberOptions, SubscriberRuntime> {
  public:
   using Lifecycle::Lifecycle;
+  RefreshHook hook;
 };
 
 Subscriber::Subscriber(const std::string& address, SubscriberOptions options) {
@@ -28,7 +18,8 @@ Subscriber::Subscriber(const std::string& address, SubscriberOptions options) {
   if (options.replica.empty() && options.world_size > 1) {
     fail<UsageError>("a replica of several ranks needs a name; set the same `replica` on each");
   }
-  impl_ = std::make_unique<Impl>(address, std::move(options));
+  std::string who = fmt::format("engine rank {}", options.rank);
+  impl_ = std::make_unique<Impl>(address, std::move(options), std::move(who));
   if (impl_->address().port == 0) {
     fail<UsageError>("a subscriber cannot dial port 0; pass it the publisher's address()");
   }
@@ -44,10 +35,15 @@ Subscriber::Impl& Subscriber::impl() const {
 }
 
 void Subscriber::add(std::string name, const Tensor& tensor, const SubscribeAs& as) {
-  impl().add({std::move(name), tensor, as.global_shape, as.offset});
+  impl().add({std::move(name), tensor, {as.global_shape, as.offset}});
 }
 
-void Subscriber::start() { impl().start(); }
+void Subscriber::set_refresh_hook(RefreshHook hook) {
+  impl().require_unstarted("set_refresh_hook()");
+  impl_->hook = std::move(hook);
+}
+
+void Subscriber::start() { impl().start(impl().hook); }
 
 Update Subscriber::sync(Seconds timeout, std::optional<std::int64_t> at_least, Stream stream) {
   return impl().started("sync()")->sync(timeout, at_least, stream);
@@ -59,6 +55,11 @@ std::optional<Update> Subscriber::install(Stream stream) {
 
 Update Subscriber::install(const Version& version, Stream stream) {
   return impl().started("install()")->install(version, stream);
+}
+
+void Subscriber::rebalance(const std::vector<NamedView>& views, Contents contents,
+                           Seconds timeout) {
+  impl().started("rebalance()")->rebalance(views, contents, timeout);
 }
 
 std::optional<Version> Subscriber::ready() const {

@@ -39,6 +39,7 @@ inline thread_local dim3 threadIdx, blockIdx, gridDim;
 
 inline void __syncthreads() { emulated::sync_block(false); }
 inline int __syncthreads_or(bool vote) { return emulated::sync_block(vote) ? 1 : 0; }
+inline void __syncwarp() { emulated::exchange(0); }
 inline unsigned __popc(unsigned bits) { return __builtin_popcount(bits); }
 
 inline unsigned __ballot_sync(unsigned /*all*/, bool vote) {
@@ -65,6 +66,7 @@ inline unsigned long long atomicAdd(unsigned long long* at, unsigned long long v
 inline void atomicMax(unsigned long long* at, unsigned long long value) {
   *at = *at < value ? value : *at;
 }
+inline void atomicMax(unsigned* at, unsigned value) { *at = *at < value ? value : *at; }
 inline void atomicOr(unsigned* at, unsigned value) { *at |= value; }
 
 enum cudaError_t {

@@ -56,9 +56,19 @@ Trainer::Trainer(const Model& model, Device device, PublisherOptions options)
 }
 
 void Trainer::add(std::size_t tensor, const Box& box, Random* scramble, bool allow_nonfinite) {
+  add(tensor, box, {.allow_nonfinite = allow_nonfinite}, false, scramble);
+}
+
+void Trainer::add(std::size_t tensor, const Box& box, PublishAs as, bool lend, Random* scramble) {
   const Values& values = model_[tensor];
-  publisher.add(values.name, add_view(tensor, values.stored, box, scramble),
-                {values.shape, box.offset, values.served, allow_nonfinite});
+  as.global_shape = values.shape;
+  as.offset = box.offset;
+  as.serve_as = as.scaling ? DType::kFloat8E4M3FN : values.served;
+  if (lend) {
+    as.lent = lent.emplace_back(tensor, Held(device_, *as.serve_as, values.shape, box, scramble))
+                  .second.tensor();
+  }
+  publisher.add(values.name, add_view(tensor, values.stored, box, scramble), as);
 }
 
 Ticket Trainer::publish(std::int64_t step) {

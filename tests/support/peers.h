@@ -54,9 +54,14 @@ class Trainer : public Views {
 
   void add(std::size_t tensor, const Box& box, Random* scramble = nullptr,
            bool allow_nonfinite = false);
+  /// `as` needs no box. With `lend`, the view gets a lent copy.
+  void add(std::size_t tensor, const Box& box, PublishAs as, bool lend = false,
+           Random* scramble = nullptr);
   /// Writes the model's values, publishes them, and waits for the pass.
   Ticket publish(std::int64_t step);
 
+  /// Before the publisher, which reads them until it is closed.
+  std::deque<std::pair<std::size_t, Held>> lent;
   Publisher publisher;
 };
 

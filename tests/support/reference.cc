@@ -100,6 +100,43 @@ bool reference_is_finite(std::uint64_t bits, DType dtype) {
   }
 }
 
+Quantized reference_quantize(const Bits& bits, DType dtype, const Shape& shape, std::int64_t rows,
+                             std::int64_t cols) {
+  std::vector<double> codes;
+  for (int code = 0; code < 127; ++code) {
+    codes.push_back(code < 8 ? std::ldexp(code, -9) : std::ldexp(8 + code % 8, code / 8 - 10));
+  }
+  const std::int64_t width = shape.back();
+  const std::int64_t height = shape[shape.size() - 2];
+  const auto group_of = [&](std::int64_t i) {
+    const std::int64_t row = i / width;
+    return (row / height * ((height + rows - 1) / rows) + row % height / rows) *
+               ((width + cols - 1) / cols) +
+           i % width / cols;
+  };
+  const auto value_of = [&](std::int64_t i) {
+    return std::bit_cast<float>(
+        static_cast<std::uint32_t>(reference_cast(bits[i], dtype, DType::kFloat32)));
+  };
+  std::vector<float> scales(group_of(std::ssize(bits) - 1) + 1, 1e-12F);
+  for (std::int64_t i = 0; i < std::ssize(bits); ++i) {
+    scales[group_of(i)] = std::max(scales[group_of(i)], std::abs(value_of(i)));
+  }
+
+  Quantized result;
+  for (float& scale : scales) result.scales.push_back(std::bit_cast<std::uint32_t>(scale /= 448));
+  for (std::int64_t i = 0; i < std::ssize(bits); ++i) {
+    const double size = std::abs(value_of(i)) / scales[group_of(i)];
+    const auto above =
+        std::min<std::size_t>(std::ranges::upper_bound(codes, size) - codes.begin(), 126);
+    const double middle = (codes[above - 1] + codes[above]) / 2;
+    const std::size_t code =
+        size > middle || (size == middle && above % 2 == 0) ? above : above - 1;
+    result.values.push_back(code + (std::signbit(value_of(i)) ? 128 : 0));
+  }
+  return result;
+}
+
 std::vector<ReferenceRecord> reference_records(std::span<const std::byte> chunk,
                                                std::uint32_t entries) {
   std::vector<ReferenceRecord> records;

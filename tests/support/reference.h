@@ -19,6 +19,15 @@ std::uint64_t reference_cast(std::uint64_t bits, DType from, DType to);
 Bits reference_cast(const Bits& bits, DType from, DType to);
 bool reference_is_finite(std::uint64_t bits, DType dtype);
 
+/// e4m3 values and float32 scales, for a stack of matrices that is held whole. A group of `rows` by
+/// `cols` elements shares a scale, which is its largest magnitude over 448.
+struct Quantized {
+  Bits values;
+  Bits scales;
+};
+Quantized reference_quantize(const Bits& bits, DType dtype, const Shape& shape, std::int64_t rows,
+                             std::int64_t cols);
+
 /// One record of a chunk, read as docs/delta-format.md describes it.
 struct ReferenceRecord {
   std::uint32_t piece;

@@ -1,0 +1,70 @@
+// Hugging Face safetensors checkpoints, in the place of a trainer or of an engine. With several
+// ranks, each reads or writes its own slice of every tensor.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "weightwire/export.h"
+#include "weightwire/publisher.h"
+#include "weightwire/subscriber.h"
+
+namespace weightwire {
+
+struct CheckpointOptions {
+  /// bfloat16 or float16, for the float32 tensors other than scales. Default: no cast.
+  std::optional<DType> serve_as = {};
+  bool allow_nonfinite = false;
+  /// How long a later checkpoint's files must stay unchanged to count as complete.
+  Seconds settle_time{1};
+};
+
+/// Publishes checkpoints from host memory. Move-only, and for one thread at a time.
+class WEIGHTWIRE_API CheckpointPublisher {
+ public:
+  /// Reads and publishes the checkpoint at `path`: a file, a folder, or the last complete one of
+  /// the numbered folders in it, such as checkpoint-200. Throws CheckpointError, and what start()
+  /// does.
+  CheckpointPublisher(const std::string& address, const std::filesystem::path& path,
+                      const PublisherOptions& options = {}, const CheckpointOptions& as = {});
+  CheckpointPublisher(CheckpointPublisher&&) noexcept;
+  CheckpointPublisher& operator=(CheckpointPublisher&&) noexcept;
+  ~CheckpointPublisher();
+
+  [[nodiscard]] std::string address() const;
+  /// The checkpoint that was published last, and its ticket.
+  [[nodiscard]] std::filesystem::path current() const;
+  [[nodiscard]] Ticket ticket() const;
+
+  /// Publishes a later checkpoint at the path, if one is complete. Throws CheckpointError, once,
+  /// for one that has other tensors; the one before is then still served.
+  std::optional<Ticket> poll();
+
+ private:
+  class Impl;
+  [[nodiscard]] Impl& impl() const;
+  std::unique_ptr<Impl> impl_;
+};
+
+struct SavedCheckpoint {
+  Version version;
+  std::filesystem::path file;
+  std::size_t tensors = 0;
+  std::uint64_t bytes = 0;
+};
+
+/// Subscribes to all that is published at `address`, and writes the newest step, or one that is
+/// `at_least` that step, to model.safetensors in `folder`. The file is replaced whole or not at
+/// all. All ranks must see one folder. `timeout` is for each wait. Throws CheckpointError, and what
+/// Subscriber does.
+WEIGHTWIRE_API SavedCheckpoint save_checkpoint(const std::string& address,
+                                               const std::filesystem::path& folder,
+                                               SubscriberOptions options = {},
+                                               Seconds timeout = Seconds(600),
+                                               std::optional<std::int64_t> at_least = {});
+
+}  // namespace weightwire

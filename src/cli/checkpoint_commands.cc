@@ -1,0 +1,188 @@
+// publish and save.
+#include <csignal>
+#include <iostream>
+
+#include <memory>
+#include <thread>
+
+#include "base/failure.h"
+#include "base/units.h"
+#include "cli/command.h"
+#include "weightwire/checkpoint.h"
+
+namespace weightwire::cli {
+namespace {
+
+constexpr const char* kUsualAddress = "127.0.0.1:7420";
+
+template <class Options>
+void add_peer_flags(CLI::App* app, Options& options) {
+  app->add_option("--rank", options.rank, "This process's rank, when several share the work")
+      ->capture_default_str();
+  app->add_option("--world-size", options.world_size, "How many do")->capture_default_str();
+  app->add_option("--transport", options.transport, "auto, ucx or tcp")
+      ->type_name("NAME")
+      ->capture_default_str();
+  app->add_option("--run", options.run, "The run's name, which both sides must give")
+      ->type_name("NAME");
+}
+
+/// Holds SIGINT and SIGTERM back, for come_soon() to take.
+class StopSignals {
+ public:
+  StopSignals() {
+    sigemptyset(&signals_);
+    sigaddset(&signals_, SIGINT);
+    sigaddset(&signals_, SIGTERM);
+    pthread_sigmask(SIG_BLOCK, &signals_, nullptr);
+  }
+  StopSignals(const StopSignals&) = delete;
+  StopSignals& operator=(const StopSignals&) = delete;
+  ~StopSignals() { pthread_sigmask(SIG_UNBLOCK, &signals_, nullptr); }
+
+  [[nodiscard]] bool come_soon() const {
+    constexpr timespec kSoon{0, 200'000'000};
+    return sigtimedwait(&signals_, nullptr, &kSoon) > 0;
+  }
+
+ private:
+  sigset_t signals_{};
+};
+
+struct Publishing {
+  std::string path;
+  std::string address = kUsualAddress;
+  bool watch = false;
+  PublisherOptions options;
+  CheckpointOptions as;
+};
+
+CheckpointPublisher open_first(const Publishing& job) {
+  for (std::string reported;; std::this_thread::sleep_for(job.as.settle_time)) {
+    try {
+      return {job.address, job.path, job.options, job.as};
+    } catch (const CheckpointError& error) {
+      if (std::error_code ignored;
+          !job.watch || !std::filesystem::is_directory(job.path, ignored)) {
+        throw;
+      }
+      if (std::exchange(reported, error.what()) != error.what()) {
+        std::cerr << "waiting for a checkpoint: " << reported << '\n';
+      }
+    }
+  }
+}
+
+// Empty while another rank has not published it.
+std::optional<Version> committed(const Ticket& ticket) {
+  try {
+    return ticket.wait(Stage::kCommitted, Seconds(0)).version;
+  } catch (const TimeoutError&) {
+    return std::nullopt;
+  }
+}
+
+void publish(const Publishing& job, const Print& print) {
+  CheckpointPublisher publisher = open_first(job);
+  const auto serving = [&] {
+    return fmt::format("serving {} as step {}", publisher.current().string(),
+                       publisher.ticket().step());
+  };
+  // Other ranks need the address before they can start.
+  if (job.options.world_size == 1) publisher.ticket().wait(Stage::kCommitted, Seconds(600));
+  const StopSignals stop;
+  print({{{"address", publisher.address()},
+          {"checkpoint", publisher.current().string()},
+          {"step", publisher.ticket().step()}},
+         fmt::format("{} at {}; Ctrl-C stops\n", serving(), publisher.address())});
+
+  bool first = true;
+  for (bool open = true; !stop.come_soon();) {
+    try {
+      if (job.watch && publisher.poll()) {
+        first = false;
+        open = true;
+      }
+      if (open && committed(publisher.ticket())) {
+        open = false;
+        if (!first) std::cerr << serving() << '\n';
+      }
+    } catch (const Error& error) {
+      const ErrorKind kind = current_failure().kind;
+      const bool of_one_checkpoint =
+          kind == ErrorKind::kCheckpoint ||
+          (!first && (kind == ErrorKind::kNonFinite || kind == ErrorKind::kUsage ||
+                      kind == ErrorKind::kDivergence));
+      if (!of_one_checkpoint) throw;
+      open = false;
+      std::cerr << "weightwire: " << error.what() << '\n';
+    }
+  }
+}
+
+struct Saving {
+  std::string folder;
+  std::string address = kUsualAddress;
+  double timeout = 600;
+  std::optional<std::int64_t> at_least;
+  SubscriberOptions options;
+};
+
+}  // namespace
+
+Command add_publish(CLI::App& program) {
+  const auto job = std::make_shared<Publishing>();
+  CLI::App* app = program.add_subcommand(
+      "publish", "Serve a safetensors checkpoint to engines, until interrupted");
+  app->add_option("DIR", job->path,
+                  "A checkpoint, or a folder of numbered ones such as checkpoint-200")
+      ->required();
+  app->add_option("--address", job->address, "Where rank 0 listens")
+      ->type_name("HOST:PORT")
+      ->capture_default_str();
+  app->add_flag("--watch", job->watch, "Also serve each later checkpoint, once it is complete");
+  app->add_option_function<std::string>(
+         "--serve-as",
+         [job](const std::string& name) {
+           job->as.serve_as = name.starts_with('b') ? DType::kBFloat16 : DType::kFloat16;
+         },
+         "Narrow float32 tensors")
+      ->transform(CLI::IsMember({"bfloat16", "bf16", "float16", "fp16"}, CLI::ignore_case));
+  app->add_flag("--allow-nonfinite", job->as.allow_nonfinite,
+                "Serve NaNs and infinities, as masks have them");
+  add_peer_flags(app, job->options);
+  return {app, [job](const Print& print) { publish(*job, print); }};
+}
+
+Command add_save(CLI::App& program) {
+  const auto job = std::make_shared<Saving>();
+  CLI::App* app =
+      program.add_subcommand("save", "Write what a trainer publishes to DIR/model.safetensors");
+  app->add_option("DIR", job->folder, "The folder, which is made if need be")->required();
+  app->add_option("--address", job->address, "The trainer's")
+      ->type_name("HOST:PORT")
+      ->capture_default_str();
+  app->add_option("--at-least", job->at_least, "Wait for this step, or a later one")
+      ->type_name("STEP")
+      ->check(CLI::NonNegativeNumber);
+  app->add_option("--timeout", job->timeout, "For each wait")
+      ->type_name("SECONDS")
+      ->capture_default_str()
+      ->check(CLI::PositiveNumber);
+  add_peer_flags(app, job->options);
+  return {app, [job](const Print& print) {
+            const Seconds timeout(job->timeout);
+            job->options.connect_timeout = std::min(job->options.connect_timeout, timeout);
+            const SavedCheckpoint saved =
+                save_checkpoint(job->address, job->folder, job->options, timeout, job->at_least);
+            print({{{"file", saved.file.string()},
+                    {"version", saved.version.cache_key()},
+                    {"step", saved.version.step},
+                    {"tensors", saved.tensors},
+                    {"bytes", saved.bytes}},
+                   fmt::format("saved step {} to {}: {} tensors, {}\n", saved.version.step,
+                               saved.file.string(), saved.tensors, format_size(saved.bytes))});
+          }};
+}
+
+}  // namespace weightwire::cli

@@ -1,0 +1,95 @@
+// The parts of Shards that ask which views share memory.
+#include <algorithm>
+
+#include "base/failure.h"
+#include "layout/shards.h"
+
+namespace weightwire {
+namespace {
+
+struct Extent {
+  Footprint bytes;
+  std::size_t slab;
+  /// What it means is the caller's.
+  bool marked;
+};
+
+// Calls visit(a, b) for each pair that shares a byte. None may overlap itself.
+template <class Visit>
+void for_each_overlap(std::vector<Extent> extents, const Visit& visit) {
+  std::sort(extents.begin(), extents.end(),
+            [](const Extent& a, const Extent& b) { return a.bytes.begin() < b.bytes.begin(); });
+  for (auto a = extents.begin(); a != extents.end(); ++a) {
+    for (auto b = a + 1; b != extents.end() && b->bytes.begin() < a->bytes.end(); ++b) {
+      if (a->bytes.overlaps(b->bytes)) visit(*a, *b);
+    }
+  }
+}
+
+}  // namespace
+
+void Shards::require_disjoint_memory(bool written) const {
+  std::vector<std::string> problems;
+  std::vector<Extent> extents;
+  const auto name = [this](const Extent& extent) {
+    return (extent.marked ? "the lent copy of " : "") + label(extent.slab);
+  };
+  const auto note = [&](const Extent& extent) {
+    if (!extent.bytes.overlaps_itself()) {
+      extents.push_back(extent);
+    } else if (written || extent.marked) {
+      problems.push_back(name(extent) + " has strides that put two elements in one place");
+    }
+  };
+  for (std::size_t i = 0; i < layout_.slabs.size(); ++i) {
+    const std::size_t first = layout_.slabs[i].storage;
+    if (first == i) note({footprint(i), i, false});
+    if (memory_[i].lent.data != nullptr && (first == i || memory_[first].lent != memory_[i].lent)) {
+      note({lent_footprint(i), i, true});
+    }
+  }
+  for_each_overlap(std::move(extents), [&](const Extent& a, const Extent& b) {
+    const bool only_read = !written && !a.marked && !b.marked;
+    if (only_read && a.bytes.begin() == b.bytes.begin() && a.bytes.end() == b.bytes.end()) return;
+    problems.push_back(fmt::format(
+        "{} and {} overlap in memory, and are not tied: tied views have the same pointer, "
+        "shape, strides and offset",
+        name(a), name(b)));
+  });
+  refuse_layout(fmt::format("some views of {} overlap", owner_), problems);
+}
+
+Shards Shards::replacing(const Shards& views) const {
+  views.require_disjoint_memory(/*written=*/true);
+  std::vector<Extent> extents;
+  for (const Shards* shards : {this, &views}) {
+    for (std::size_t i = 0; i < shards->memory_.size(); ++i) {
+      extents.push_back({shards->footprint(i), i, shards == &views});
+    }
+  }
+  std::vector<bool> replaced(memory_.size());
+  for_each_overlap(std::move(extents), [&](const Extent& a, const Extent& b) {
+    if (a.marked != b.marked) replaced[a.marked ? b.slab : a.slab] = true;
+  });
+
+  Shards next(owner_);
+  next.device_ = device_;
+  for (const LogicalTensor& tensor : layout_.tensors) next.number_of(tensor);
+  std::vector<std::string> gone;
+  for (std::size_t i = 0; i < memory_.size(); ++i) {
+    if (!replaced[i]) next.add_slab(layout_.slabs[i].tensor, layout_.slabs[i].rect, memory_[i]);
+    if (replaced[i] && gone.size() < 4) gone.push_back(label(i));
+  }
+  const std::size_t freed = bytes() - next.bytes();
+  for (const Shard& shard : views.declared_) next.add(shard);
+  if (views.bytes() != freed) {
+    fail<LayoutError>(
+        "{} cannot rebalance: the new views have {} bytes, and the views whose memory they take "
+        "have "
+        "{} ({}); give a new view for all of each one that is touched, and no other",
+        owner_, views.bytes(), freed, fmt::join(gone, ", "));
+  }
+  return next;
+}
+
+}  // namespace weightwire

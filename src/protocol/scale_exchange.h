@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "protocol/messages.h"
+
+namespace weightwire {
+
+/// Settles the FP8 scales that trainer ranks share: each is the largest that any of them needs.
+class ScaleExchange {
+ public:
+  explicit ScaleExchange(std::uint32_t world_size) : ranks_(world_size), absent_(world_size) {}
+
+  /// Throws LayoutError if a run lies outside its tensor.
+  void on_joined(std::uint32_t rank, const Layout& layout,
+                 const std::vector<wire::SharedScales>& runs);
+  /// Replaces what the rank has asked before, if that is unanswered.
+  void on_needed(std::uint32_t rank, const wire::ScalesT& needed);
+
+  /// The replies that are due, by rank.
+  std::map<std::uint32_t, wire::ScalesT> take_settled();
+
+ private:
+  struct Run {
+    std::size_t first;
+    std::size_t count;
+  };
+  struct Rank {
+    std::vector<Run> runs;
+    std::size_t values = 0;
+    std::optional<wire::ScalesT> needed;
+  };
+
+  std::vector<Rank> ranks_;
+  std::uint32_t absent_;
+  /// Tensors of scales lie end to end in one row of slots.
+  std::map<std::pair<std::string, Shape>, std::size_t> first_slot_;
+  std::size_t slots_ = 0;
+};
+
+}  // namespace weightwire

@@ -1,0 +1,176 @@
+#include "publisher/passes.h"
+
+#include "base/log.h"
+
+namespace weightwire {
+
+Passes::Passes(const Context& context)
+    : context_(context),
+      source_(context.feeds.source()),
+      turn_deadline_(context.loop),
+      scales_deadline_(context.loop),
+      sent_deadline_(context.loop) {}
+
+void Passes::request_turn(std::int64_t step, Promise<PassSpace> space) {
+  turn_ = Turn{step, std::move(space)};
+  if (failure_) return deny_turn(*failure_);
+  turn_deadline_.start(context_.options.peer_timeout, [this] {
+    deny_turn({ErrorKind::kTimeout,
+               fmt::format("step {} was not published: after {:g} s, the pass of the step before "
+                           "has not ended on its stream",
+                           turn_->step, context_.options.peer_timeout.count())});
+  });
+  limit_wait_for_scales();
+  grant_turn_if_due();
+}
+
+void Passes::grant_turn_if_due() {
+  if (!turn_ || source_.pass_running()) return;
+  if (!std::exchange(turn_->readers_chosen, true)) {
+    source_.choose_readers();
+    turn_deadline_.start(context_.options.laggard_timeout, [this] {
+      log(LogLevel::kWarning, "step {} no longer waits for a slow replica, which must catch up",
+          turn_->step);
+      turn_->readers_given_up = true;
+      grant_turn_if_due();
+    });
+  }
+  if (!turn_->readers_given_up && source_.has_readers()) return;
+
+  turn_deadline_.cancel();
+  context_.control.on_begun(turn_->step);
+  const PassSpace space = source_.begin_pass(turn_->step);
+  const auto grant = [promise = turn_->space, space] { promise->set_value(space); };
+  turn_.reset();
+  // Packs under way may be reading what the pass will overwrite.
+  context_.feeds.packing() ? context_.packer.post(grant) : grant();
+}
+
+void Passes::deny_turn(const Failure& failure) {
+  turn_deadline_.cancel();
+  try {
+    throw_failure(failure);
+  } catch (...) {
+    turn_->space->set_exception(std::current_exception());
+  }
+  turn_.reset();
+}
+
+void Passes::on_enqueued(std::int64_t step, const PassSpace& space) {
+  Encoder& encoder = context_.encoder;
+  if (encoder.quantizer().shared_count() == 0) {
+    context_.loop.offload(
+        context_.waiter, [&encoder, space] { return encoder.collect(space.manifest); },
+        [this, step](const PassResult& result) { end_pass(step, result, {}); });
+    return;
+  }
+  context_.loop.offload(
+      context_.waiter, [&encoder] { return encoder.needed_scales(); },
+      [this, step, space](const std::vector<std::uint32_t>& values) {
+        if (failure_) return;
+        const wire::ScalesT needed{.step = step, .values = values};
+        unfinished_ = Unfinished{space, needed};
+        limit_wait_for_scales();
+        context_.control.send(needed);
+      });
+}
+
+// There is one snapshot, so a rank that has come to its next step cannot wait long.
+void Passes::limit_wait_for_scales() {
+  if (!turn_ || !unfinished_) return;
+  constexpr Seconds kShortest(0.5);
+  scales_deadline_.start(std::max(context_.options.laggard_timeout, kShortest), [this] {
+    finish(
+        unfinished_->needed.values,
+        Failure{
+            ErrorKind::kTimeout,
+            fmt::format(
+                "trainer rank {} went on to its next step before the ranks that share its FP8 "
+                "scales had published this one; keep the ranks in step, or raise laggard_timeout",
+                context_.options.rank)});
+  });
+}
+
+void Passes::on_scales(const wire::ScalesT& scales) {
+  if (!unfinished_ || unfinished_->needed.step != scales.step) return;  // given up
+  if (scales.values.size() != unfinished_->needed.values.size()) reject(scales);
+  finish(scales.values, {});
+}
+
+void Passes::finish(std::vector<std::uint32_t> scales, std::optional<Failure> problem) {
+  scales_deadline_.cancel();
+  const Unfinished pass = *std::exchange(unfinished_, std::nullopt);
+  context_.loop.offload(
+      context_.waiter,
+      [&encoder = context_.encoder, space = pass.space, scales = std::move(scales)] {
+        encoder.finish(space.window, scales);
+        return encoder.collect(space.manifest);
+      },
+      [this, step = pass.needed.step, problem = std::move(problem)](const PassResult& result) {
+        end_pass(step, result, problem);
+      });
+}
+
+void Passes::end_pass(std::int64_t step, const PassResult& result, std::optional<Failure> problem) {
+  if (failure_) return;
+  const DiffTotals& totals = result.totals;
+  context_.board.on_diffed(step, totals.changed_elements);
+  source_.end_pass(totals);
+  if (passes_ended_++ != 0 && totals.rewritten_pieces != 0 &&
+      !std::exchange(warned_of_rewrites_, true)) {
+    log(LogLevel::kWarning,
+        "before step {}, something wrote to {} tiles of lent memory, so they go whole; leave the "
+        "cast to publish()",
+        step, totals.rewritten_pieces);
+  }
+  if (!problem && totals.nonfinite != 0) {
+    problem = {ErrorKind::kNonFinite,
+               fmt::format("{}, on trainer rank {}", context_.encoder.describe_nonfinite(totals),
+                           context_.options.rank)};
+  }
+  wire::PublishedT report{
+      .step = step, .fingerprints = result.fingerprints.sums, .of_all = result.fingerprints.of_all};
+  if (problem) {
+    report.kind = static_cast<std::uint8_t>(problem->kind);
+    report.problem = problem->message;
+  }
+  context_.control.send(std::move(report));
+  on_progress();
+}
+
+void Passes::wait_until_sent(Promise<void> done) {
+  sent_ = std::move(done);
+  bytes_at_deadline_.reset();
+  release_sender_if_due();
+}
+
+void Passes::release_sender_if_due() {
+  if (!sent_) return;
+  if (failure_ || !source_.reads_weights()) {
+    sent_deadline_.cancel();
+    return std::exchange(sent_, nullptr)->set_value();
+  }
+  const std::uint64_t bytes = context_.feeds.bytes_sent();
+  if (std::exchange(bytes_at_deadline_, bytes) == bytes) return;
+  sent_deadline_.start(context_.options.laggard_timeout, [this] {
+    log(LogLevel::kWarning,
+        "publish() no longer waits for a peer that has stopped taking its step");
+    source_.give_up_on_feeds();
+    std::exchange(sent_, nullptr)->set_value();
+  });
+}
+
+void Passes::on_progress() {
+  grant_turn_if_due();
+  release_sender_if_due();
+}
+
+void Passes::stop(const Failure& failure) {
+  failure_ = failure;
+  scales_deadline_.cancel();
+  unfinished_.reset();
+  if (turn_) deny_turn(failure);
+  release_sender_if_due();
+}
+
+}  // namespace weightwire

@@ -1,0 +1,82 @@
+// The order in which a trainer rank's passes happen: when one may begin, its late phase, and its
+// report. On the loop thread.
+#pragma once
+
+#include <functional>
+#include <future>
+#include <memory>
+#include <optional>
+
+#include "publisher/board.h"
+#include "publisher/control.h"
+#include "publisher/encoder.h"
+#include "publisher/feed_server.h"
+
+namespace weightwire {
+
+class Passes {
+ public:
+  /// All of it outlives the Passes.
+  struct Context {
+    net::EventLoop& loop;
+    Worker& packer;
+    Worker& waiter;
+    Encoder& encoder;
+    FeedServer& feeds;
+    Control& control;
+    Board& board;
+    const PublisherOptions& options;
+  };
+  /// Shared, so that the callbacks that hold one can be copied.
+  template <class T>
+  using Promise = std::shared_ptr<std::promise<T>>;
+
+  explicit Passes(const Context& context);
+
+  /// `space` is set once the caller may run the pass of `step`, or else gets the reason.
+  void request_turn(std::int64_t step, Promise<PassSpace> space);
+  /// The caller has enqueued the early phase.
+  void on_enqueued(std::int64_t step, const PassSpace& space);
+  void on_scales(const wire::ScalesT& scales);
+  /// `done` is set once no feed needs the weights, or those that do have stopped moving.
+  void wait_until_sent(Promise<void> done);
+
+  /// A feed has come further, or a step is decided.
+  void on_progress();
+  void stop(const Failure& failure);
+
+ private:
+  struct Turn {
+    std::int64_t step;
+    Promise<PassSpace> space;
+    bool readers_chosen = false;
+    bool readers_given_up = false;
+  };
+  /// A pass that waits for other ranks' scales.
+  struct Unfinished {
+    PassSpace space;
+    wire::ScalesT needed;
+  };
+
+  void grant_turn_if_due();
+  void deny_turn(const Failure& failure);
+  void limit_wait_for_scales();
+  void finish(std::vector<std::uint32_t> scales, std::optional<Failure> problem);
+  void end_pass(std::int64_t step, const PassResult& result, std::optional<Failure> problem);
+  void release_sender_if_due();
+
+  Context context_;
+  Source& source_;
+  std::optional<Failure> failure_;
+  std::optional<Turn> turn_;
+  net::Timer turn_deadline_;
+  std::optional<Unfinished> unfinished_;
+  net::Timer scales_deadline_;
+  Promise<void> sent_;
+  std::optional<std::uint64_t> bytes_at_deadline_;
+  net::Timer sent_deadline_;
+  std::uint64_t passes_ended_ = 0;
+  bool warned_of_rewrites_ = false;
+};
+
+}  // namespace weightwire

@@ -1,0 +1,187 @@
+#include "publisher/quantizer.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/failure.h"
+
+namespace weightwire {
+namespace {
+
+// As a shift: a group that takes in its whole dimension.
+constexpr std::uint8_t kAll = 50;
+constexpr std::uint8_t kBlockShift = 7;
+
+enum Axis { kRows, kCols };
+
+// How a view lies among the groups, along one dimension of its matrix.
+struct Span {
+  Span(const Shard& shard, Axis axis)
+      : dimension(shard.tensor.shape.size() - 2 + axis),
+        begin(shard.as.offset[dimension]),
+        end(begin + shard.tensor.shape[dimension]),
+        extent(shard.as.global_shape[dimension]) {
+    if (shard.as.scaling == Scaling::kBlock) shift = kBlockShift;
+    if (shard.as.scaling == Scaling::kChannel && axis == kRows) shift = 0;
+  }
+
+  /// How many groups start before `at`.
+  [[nodiscard]] std::int64_t groups_before(std::int64_t at) const {
+    return ((at - 1) >> shift) + 1;
+  }
+  [[nodiscard]] std::int64_t first_group() const { return begin >> shift; }
+  [[nodiscard]] std::int64_t groups() const { return groups_before(end) - first_group(); }
+
+  /// Where the groups lie that the view holds in full.
+  [[nodiscard]] std::array<std::int64_t, 2> whole() const {
+    const std::int64_t from = std::min(groups_before(begin) << shift, end);
+    return {from, std::max(from, end == extent ? end : end >> shift << shift)};
+  }
+
+  std::size_t dimension;
+  std::int64_t begin;
+  std::int64_t end;
+  std::int64_t extent;
+  std::uint8_t shift = kAll;
+};
+
+std::size_t snapshot_bytes(const Shard& shard) {
+  const std::size_t elements = shard.tensor.shape.back() * *(shard.tensor.shape.end() - 2);
+  return shard.late ? align_up(elements * dtype_size(shard.tensor.dtype), 16) : 0;
+}
+
+}  // namespace
+
+/// A rectangle of one matrix.
+struct Quantizer::Part {
+  Shard shard;
+  Span rows{shard, kRows};
+  Span cols{shard, kCols};
+
+  [[nodiscard]] std::size_t scales() const { return rows.groups() * cols.groups(); }
+};
+
+void Quantizer::cut(const Shard& shard, std::size_t dimension, std::vector<Part>& parts) {
+  const Shape& shape = shard.tensor.shape;
+  if (dimension == shape.size()) return parts.push_back({shard});
+  if (dimension + 2 < shape.size()) {
+    for (std::int64_t i = 0; i < shape[dimension]; ++i) {
+      cut(shard.slice(dimension, i, 1), dimension + 1, parts);
+    }
+    return;
+  }
+  const Span span(shard, dimension + 1 == shape.size() ? kCols : kRows);
+  const auto [from, to] = span.whole();
+  if (shard.late || from == to) {
+    Shard all = shard;
+    all.late = true;
+    return cut(all, dimension + 1, parts);
+  }
+  const std::array borders = {span.begin, from, to, span.end};
+  for (std::size_t i = 0; i < 3; ++i) {
+    if (borders[i] == borders[i + 1]) continue;
+    Shard band = shard.slice(dimension, borders[i] - span.begin, borders[i + 1] - borders[i]);
+    band.late = i != 1;
+    cut(band, dimension + 1, parts);
+  }
+}
+
+Quantizer::Quantizer(const Shards& declared, Backend& backend) : declared_(declared) {
+  std::vector<Part> parts;
+  for (const Shard& shard : declared.declared()) {
+    if (!shard.as.scaling) continue;
+    if (declared.has(shard.as.scale_name)) {
+      fail<LayoutError>(
+          "'{}' is declared, and is also the name of the scales of '{}'; give another scale_name",
+          shard.as.scale_name, shard.name);
+    }
+    cut(shard, 0, parts);
+  }
+  if (parts.empty()) return;
+
+  expanded_.emplace(declared.owner());
+  for (const LogicalTensor& tensor : declared.layout().tensors) expanded_->number_of(tensor);
+  for (const Shard& shard : declared.declared()) {
+    if (!shard.as.scaling) expanded_->add(shard);
+  }
+  std::size_t scales = 0;
+  std::size_t snapshots = 0;
+  for (const Part& part : parts) {
+    scales += part.scales();
+    snapshots += snapshot_bytes(part.shard);
+    if (part.shard.late) shared_count_ += part.scales();
+  }
+  scales_ = backend.allocate(scales * sizeof(float));
+  snapshots_ = backend.allocate(snapshots);
+
+  std::array next_scales = {scales_.as<std::uint32_t>() + shared_count_,
+                            scales_.as<std::uint32_t>()};
+  std::byte* next_snapshot = snapshots_.data();
+  for (Part& part : parts) {
+    Shard& shard = part.shard;
+    if (shard.late) {
+      shard.origin = shard.tensor;
+      shard.tensor.data = std::exchange(next_snapshot, next_snapshot + snapshot_bytes(shard));
+      shard.tensor.strides.clear();
+    }
+    std::uint32_t*& next = next_scales[shard.late ? 1 : 0];
+    add(part, std::exchange(next, next + part.scales()));
+  }
+}
+
+void Quantizer::add(Part& part, std::uint32_t* scales) {
+  Shard& shard = part.shard;
+  const Span& rows = part.rows;
+  const Span& cols = part.cols;
+  std::int64_t matrix = 0;
+  for (std::size_t d = 0; d < rows.dimension; ++d) {
+    matrix = matrix * shard.as.global_shape[d] + shard.as.offset[d];
+  }
+  shard.scales = {scales,
+                  matrix * rows.extent + (rows.first_group() << rows.shift),
+                  cols.first_group() << cols.shift,
+                  static_cast<std::uint32_t>(cols.groups()),
+                  rows.shift,
+                  cols.shift};
+  expanded_->add(shard);
+
+  // The view that holds a group's first element publishes its scale.
+  Shard own{.name = shard.as.scale_name,
+            .tensor = {scales, DType::kFloat32, shard.tensor.shape, {}, shard.tensor.device},
+            .as = {.global_shape = shard.as.global_shape,
+                   .offset = shard.as.offset,
+                   .experts = shard.as.experts && rows.dimension > 0},
+            .late = shard.late};
+  for (const Span* span : {&rows, &cols}) {
+    own.as.global_shape[span->dimension] = span->groups_before(span->extent);
+    own.as.offset[span->dimension] = span->first_group();
+    own.tensor.shape[span->dimension] = span->groups();
+  }
+  for (const Span* span : {&rows, &cols}) {
+    const std::int64_t begun_earlier = span->groups_before(span->begin) - span->first_group();
+    own = own.slice(span->dimension, begun_earlier, span->groups() - begun_earlier);
+  }
+  const bool owns_any = !own.empty();
+  if (shard.as.scaling == Scaling::kTensor) {
+    for (Shape* shape :
+         {&own.tensor.shape, &own.tensor.strides, &own.as.global_shape, &own.as.offset}) {
+      shape->resize(rows.dimension);
+    }
+  }
+  const std::uint32_t tensor = expanded_->number_of(own.logical());
+  if (owns_any) expanded_->add(own);
+
+  for (std::int64_t i = 0; shard.late && i < rows.groups(); ++i) {
+    const std::int64_t first = (matrix * rows.groups_before(rows.extent) + rows.first_group() + i) *
+                                   cols.groups_before(cols.extent) +
+                               cols.first_group();
+    SharedScales* last = shared_runs_.empty() ? nullptr : &shared_runs_.back();
+    if (last != nullptr && last->tensor == tensor && last->first + last->count == first) {
+      last->count += cols.groups();
+    } else {
+      shared_runs_.push_back({tensor, first, cols.groups()});
+    }
+  }
+}
+
+}  // namespace weightwire
