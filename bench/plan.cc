@@ -6,6 +6,7 @@
 #include "arena.h"
 #include "base/format.h"
 #include "base/memory.h"
+#include "base/threads.h"
 #include "bench.h"
 #include "layout/catalog.h"
 
@@ -75,30 +76,32 @@ std::string format_senders(const Json& bytes) {
 Json plan(const Options& options) {
   const Clock::time_point began = Clock::now();
   const Model model(options);
-  std::vector<Layout> layouts;
-  std::vector<std::uint64_t> shard_bytes;
-  for (int rank = 0; rank < options.trainers.ranks(); ++rank) {
-    Holding held = holding_of(model, options.trainers, rank);
-    layouts.push_back(std::move(held.layout));
-    shard_bytes.push_back(held.bytes);
-  }
+  ThreadPool pool(0);
+  std::vector<Layout> layouts(options.trainers.ranks());
+  std::vector<std::uint64_t> shard_bytes(layouts.size());
+  for_each_or_throw(pool, layouts.size(), [&](std::size_t rank) {
+    Holding held = holding_of(model, options.trainers, static_cast<int>(rank));
+    layouts[rank] = std::move(held.layout);
+    shard_bytes[rank] = held.bytes;
+  });
   const Catalog catalog(std::exchange(layouts, {}));
 
   std::vector<std::uint64_t> sent(shard_bytes.size());
   std::uint64_t routes = 0;
+  std::mutex mutex;
   Json engines(options.replicas * options.engines.ranks(), nullptr);
-  for (int rank = 0; rank < options.engines.ranks(); ++rank) {
+  for_each_or_throw(pool, options.engines.ranks(), [&](int rank) {
     const Holding held = holding_of(model, options.engines, rank);
     for (int replica = 0; replica < options.replicas; ++replica) {
       std::vector<std::uint64_t> from(sent.size());
-      for (const Route& route :
-           catalog.routes_to(held.layout, fmt::format("engine rank {}", rank), replica + rank)
-               .all) {
-        const std::uint64_t bytes = route.window.elements() * dtype_size(route.served);
-        from[route.source] += bytes;
-        sent[route.source] += bytes;
-        ++routes;
+      const Routes planned =
+          catalog.routes_to(held.layout, fmt::format("engine rank {}", rank), replica + rank);
+      for (const Route& route : planned.all) {
+        from[route.source] += route.window.elements() * dtype_size(route.served);
       }
+      const std::lock_guard lock(mutex);
+      std::ranges::transform(sent, from, sent.begin(), std::plus());
+      routes += planned.all.size();
       engines[replica * options.engines.ranks() + rank] = {
           {"replica", replica},
           {"rank", rank},
@@ -107,7 +110,7 @@ Json plan(const Options& options) {
           {"receives_bytes", std::accumulate(from.begin(), from.end(), std::uint64_t{0})},
           {"from_trainer_ranks", from}};
     }
-  }
+  });
   Json trainers = Json::array();
   const bool owns_baseline = options.baseline == "device" || options.baseline == "host";
   for (std::size_t rank = 0; rank < sent.size(); ++rank) {

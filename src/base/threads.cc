@@ -142,4 +142,19 @@ void ThreadPool::help(int thread) {
   }
 }
 
+void for_each_or_throw(ThreadPool& pool, std::size_t tasks,
+                       const std::function<void(std::size_t)>& body) {
+  std::mutex mutex;
+  std::exception_ptr error;
+  pool.for_each(tasks, [&](std::size_t task, int /*thread*/) {
+    try {
+      body(task);
+    } catch (...) {
+      const std::lock_guard lock(mutex);
+      error = std::current_exception();
+    }
+  });
+  if (error) std::rethrow_exception(error);
+}
+
 }  // namespace weightwire

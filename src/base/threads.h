@@ -82,4 +82,9 @@ class ThreadPool {
   std::vector<std::thread> helpers_;
 };
 
+/// As for_each(), for a `body` that may throw. One of its errors is thrown once all tasks have
+/// ended.
+void for_each_or_throw(ThreadPool& pool, std::size_t tasks,
+                       const std::function<void(std::size_t)>& body);
+
 }  // namespace weightwire

@@ -3,11 +3,9 @@
 #include <fcntl.h>
 
 #include <algorithm>
-#include <mutex>
-#include <optional>
+
 #include <unordered_map>
 
-#include "base/failure.h"
 #include "base/threads.h"
 #include "base/units.h"
 
@@ -61,17 +59,10 @@ void Slices::transfer(const std::vector<StoredTensor>& stored, const Transfer& t
            slice.bytes.subspan(done, std::min(kMostAtOnce, slice.bytes.size() - done))});
     }
   }
-  std::mutex mutex;
-  std::optional<Failure> failure;
-  ThreadPool(threads_).for_each(tasks.size(), [&](std::size_t index, int /*thread*/) {
-    try {
-      transfer(*tasks[index].stored, tasks[index].at, tasks[index].bytes);
-    } catch (...) {
-      const std::lock_guard lock(mutex);
-      failure = current_failure();
-    }
+  ThreadPool pool(threads_);
+  for_each_or_throw(pool, tasks.size(), [&](std::size_t index) {
+    transfer(*tasks[index].stored, tasks[index].at, tasks[index].bytes);
   });
-  if (failure) throw_failure(*failure);
 }
 
 void Slices::read(const std::vector<StoredTensor>& stored) {

@@ -72,6 +72,7 @@ std::span<const Route> Routes::from(std::uint32_t source) const {
 
 Catalog::Catalog(const std::vector<Layout>& sources) : shared_slabs_(sources.size()) {
   std::vector<std::string> problems;
+  std::vector<std::vector<std::pair<Rect, Holder>>> held;
   for (std::uint32_t source = 0; source < sources.size(); ++source) {
     const Layout& layout = sources[source];
     std::vector<std::size_t> entry_of;
@@ -85,15 +86,16 @@ Catalog::Catalog(const std::vector<Layout>& sources) : shared_slabs_(sources.siz
                                      tensor.name, entry.tensor.kind(), entry.first_source,
                                      tensor.kind(), source));
     }
+    held.resize(entries_.size());
     for (std::uint32_t index = 0; index < layout.slabs.size(); ++index) {
       const Slab& slab = layout.slabs[index];
-      Entry& entry = entries_[entry_of[slab.tensor]];
-      if (entry.tensor.shape != layout.tensors[slab.tensor].shape) continue;
-      entry.boxes.push_back({slab.rect, {{source, index, slab.storage}}});
+      const std::size_t entry = entry_of[slab.tensor];
+      if (entries_[entry].tensor.shape != layout.tensors[slab.tensor].shape) continue;
+      held[entry].emplace_back(slab.rect, Holder{source, index, slab.storage});
     }
   }
   for (Entry& entry : entries_) {
-    entry.merge_boxes();
+    entry.set_boxes(std::move(held[&entry - entries_.data()]));
     entry.check_cover(problems);
     for (Box& box : entry.boxes) {
       if (box.holders.size() == 1) continue;
@@ -132,19 +134,17 @@ void Catalog::Entry::for_each_touching(const Rect& rect, const Visit& visit) con
   }
 }
 
-void Catalog::Entry::merge_boxes() {
-  std::stable_sort(boxes.begin(), boxes.end(),
-                   [](const Box& a, const Box& b) { return order_of(a.rect) < order_of(b.rect); });
-  std::vector<Box> distinct;
-  for (Box& box : boxes) {
-    if (!distinct.empty() && distinct.back().rect == box.rect) {
-      distinct.back().holders.push_back(box.holders.front());
-      continue;
+void Catalog::Entry::set_boxes(std::vector<std::pair<Rect, Holder>> held) {
+  std::ranges::stable_sort(held, {}, [](const auto& each) { return order_of(each.first); });
+  holders.reserve(held.size());
+  for (const auto& [rect, holder] : held) {
+    Holder& added = holders.emplace_back(holder);
+    if (boxes.empty() || boxes.back().rect != rect) {
+      boxes.push_back({rect, std::span(&added, 1),
+                       std::max(rect.row_end(), boxes.empty() ? 0 : boxes.back().reach)});
     }
-    box.reach = std::max(box.rect.row_end(), distinct.empty() ? 0 : distinct.back().reach);
-    distinct.push_back(std::move(box));
+    boxes.back().holders = {boxes.back().holders.data(), &added + 1};
   }
-  boxes = std::move(distinct);
 }
 
 void Catalog::Entry::check_cover(std::vector<std::string>& problems) const {
@@ -275,6 +275,7 @@ void Catalog::route_tensor(const Entry& entry, const Layout& sink,
   const Grid grid = tensor.grid();
   const Rect matrix = tensor.matrix();
   std::vector<Need> needs;
+  needs.reserve(entry.boxes.size());
   for (const std::uint32_t slab : slabs) {
     const Rect tiles = grid.round_out(sink.slabs[slab].rect);
     entry.for_each_touching(sink.slabs[slab].rect, [&](const Box& box) {
@@ -296,7 +297,7 @@ void Catalog::route_tensor(const Entry& entry, const Layout& sink,
       route.expert = (first.window.row * matrix.cols + first.window.col) /
                      (matrix.elements() / tensor.shape[0]);
     }
-    const std::vector<Holder>& holders = first.box->holders;
+    const std::span<const Holder> holders = first.box->holders;
     share_out({first.window, grid}, holders.size(), [&](const Rect& share) {
       const Holder& holder = holders[holders.size() > 1 ? turn++ % holders.size() : 0];
       route.source = holder.source;
@@ -324,7 +325,7 @@ std::string Catalog::find_divergence(const std::vector<Fingerprints>& ranks) con
   };
   for (const Entry& entry : entries_) {
     for (const Box& box : entry.boxes) {
-      for (const Holder& other : std::span(box.holders).subspan(1)) {
+      for (const Holder& other : box.holders.subspan(1)) {
         if (sum_of(other) == sum_of(box.holders.front())) continue;
         return fmt::format(
             "'{}' {} differs between trainer ranks {} and {}; bring their copies into step, or "

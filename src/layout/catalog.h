@@ -50,6 +50,8 @@ class Catalog {
   /// One layout for each trainer rank. Throws a LayoutError that lists every disagreement, hole
   /// and partial overlap.
   explicit Catalog(const std::vector<Layout>& sources);
+  Catalog(const Catalog&) = delete;
+  Catalog& operator=(const Catalog&) = delete;
 
   /// The routes that fill `sink`. Ranks that hold the same box share its routes;
   /// `turn` varies which of them takes the small ones. Throws a LayoutError, headed by `who`, that
@@ -81,7 +83,8 @@ class Catalog {
   };
   struct Box {
     Rect rect;
-    std::vector<Holder> holders;
+    /// In its entry's `holders`.
+    std::span<Holder> holders;
     /// The last row that this box or an earlier one reaches, for binary search.
     std::int64_t reach = 0;
   };
@@ -90,8 +93,9 @@ class Catalog {
     std::uint32_t first_source = 0;
     /// Distinct, and sorted by row and column.
     std::vector<Box> boxes = {};
+    std::vector<Holder> holders = {};
 
-    void merge_boxes();
+    void set_boxes(std::vector<std::pair<Rect, Holder>> held);
     void check_cover(std::vector<std::string>& problems) const;
     template <class Visit>
     void for_each_touching(const Rect& rect, const Visit& visit) const;
