@@ -84,6 +84,28 @@ TEST_P(Baselines, WithNoneAnEngineThatTakesNothingDoesNotHoldTheTrainer) {
   EXPECT_TRUE(engine.hold(model_));
 }
 
+TEST_P(Baselines, TiedViewsWithOneLentCopyMustBeAlike) {
+  add("w", {64, 64});
+  Trainer trainer(model_, device(), "127.0.0.1:0", {});
+  trainer.add(0, Box::whole({64, 64}), PublishAs{}, true);
+  trainer.publisher.add("mask", trainer[0].tensor(),
+                        {.allow_nonfinite = true, .lent = trainer.lent.front().second.tensor()});
+  EXPECT_TRUE(throws<LayoutError>([&] { trainer.publisher.start(); }, {"one lent copy"}));
+}
+
+TEST_P(Baselines, WithNoneAStepWhoseScalesComeLateIsRefused) {
+  add("w", {64, 64});
+  Trainers trainers(model_, device(), 2,
+                    [](Trainer& trainer, int rank) {
+                      trainer.add(0, chunk({64, 64}, 0, rank, 2), {.scaling = Scaling::kTensor});
+                    },
+                    {.baseline = Baseline::kNone, .laggard_timeout = 100ms});
+  const Ticket ticket = trainers[0].publish(0);
+  trainers[1].publish(0);
+  EXPECT_TRUE(throws<TimeoutError>([&] { ticket.wait(Stage::kCommitted, kLong); },
+                                   {"refused", "FP8 scales"}));
+}
+
 // Scenario: the trainer's own buffer has moved.
 TEST_P(Baselines, RebindFollowsWeightsAndLentCopies) {
   Trainer& trainer = start(Baseline::kDevice, true);
@@ -94,13 +116,16 @@ TEST_P(Baselines, RebindFollowsWeightsAndLentCopies) {
   Held lent(device(), DType::kBFloat16, model_[0].shape, Box::whole(model_[0].shape));
   lent.write(model_[0].as_installed(DType::kBFloat16));
   const auto moved = [](const Held& from, const Held& to) {
-    return Relocation{from.memory().data(), to.memory().data(), to.memory().size()};
+    return Relocation{from.memory().data(), to.memory().data(), from.memory().size()};
   };
   Relocation half = moved(trainer[0], weights);
   half.bytes /= 2;
   EXPECT_TRUE(throws<LayoutError>([&] { trainer.publisher.rebind({half}); }, {"'w'", "partly"}));
   EXPECT_TRUE(
       throws<LayoutError>([&] { trainer.publisher.rebind({moved(lent, lent)}); }, {"no view"}));
+  EXPECT_TRUE(throws<LayoutError>(
+      [&] { trainer.publisher.rebind({moved(trainer.lent.front().second, trainer[0])}); },
+      {"overlap"}));
   trainer.publisher.rebind({moved(trainer[0], weights), moved(trainer.lent.front().second, lent)});
 
   model_[0].change(0.01, random_);

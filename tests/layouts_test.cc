@@ -80,7 +80,8 @@ class Scene {
         [&](Trainer& trainer, int rank) {
           for (const Placement& each : placements) {
             Random strides(each.seed);
-            const bool lends = mode_.name == "Lent" && strides.chance(0.8);
+            const bool lends =
+                mode_.name == "Lent" && !options_[each.tensor].scaling && strides.chance(0.8);
             if (each.rank == rank) {
               trainer.add(each.tensor, each.box, options_[each.tensor], lends, &strides);
             }

@@ -260,6 +260,8 @@ TEST_F(BadLayouts, BadViewsNameTensorRankAndRange) {
   EXPECT_TRUE(refused({.scaling = Scaling::kBlock}, {"serve_as"}));
   EXPECT_TRUE(refused({.serve_as = DType::kBFloat16, .lent = view},
                       {"lent copy must be bfloat16 [4, 64]"}));
+  EXPECT_TRUE(refused({.serve_as = DType::kFloat8E4M3FN, .scaling = Scaling::kBlock, .lent = view},
+                      {"leave out `lent`"}));
   publisher.add("w", view, {.lent = Tensor{&memory_[512], DType::kFloat32, {4, 64}}});
   publisher.add("u", {&memory_[200], DType::kFloat32, {400}});
   EXPECT_TRUE(throws<LayoutError>(

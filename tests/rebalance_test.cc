@@ -52,7 +52,7 @@ class Rebalancing : public OnDevice {
             values.bits.begin() + (experts_[slot] + 1) * size};
   }
 
-  void rebalance(const Shape& experts, Contents contents = Contents::kLive) {
+  bool rebalance(const Shape& experts, Contents contents = Contents::kLive) {
     finish_default_stream(device());
     std::vector<NamedView> views;
     for (std::size_t slot = 0; slot < 6; ++slot) {
@@ -62,7 +62,7 @@ class Rebalancing : public OnDevice {
       values_[slot].write(expert_in(live_[0], slot));
       scales_[slot].write(expert_in(live_[1], slot));
     }
-    engine_->rebalance(views, contents, kLong);
+    return engine_->rebalance(views, contents, kLong);
   }
 
   void expect_slots_hold(const Model& version) {
@@ -90,7 +90,7 @@ TEST_P(Rebalancing, AStagedChangeFollowsItsExpertOnTheSameConnections) {
   std::vector<std::string> log;
   set_log_level(LogLevel::kInfo);
   set_log_sink([&](LogLevel, std::string_view message) { log.emplace_back(message); });
-  rebalance({0, 2, 1, 3, 2, 2});
+  EXPECT_TRUE(rebalance({0, 2, 1, 3, 2, 2}));
   const Update update = engine_->install(staged);
   set_log_sink({});
   set_log_level(LogLevel::kWarning);
@@ -98,6 +98,13 @@ TEST_P(Rebalancing, AStagedChangeFollowsItsExpertOnTheSameConnections) {
   EXPECT_EQ(update.changed_experts(), (std::vector<Expert>{{"w", 2}, {"w_scale", 2}}));
   EXPECT_LT(engine_->stats().bytes_received - received, 40 * 64) << "less than one expert";
   expect_slots_hold(served_);
+}
+
+TEST_P(Rebalancing, AnExpertThatHasLeftIsNotNamed) {
+  model_[0].bits[0] = 0x7f7f;
+  const Version staged = publish().wait(Stage::kStaged, kLong).version;
+  rebalance({3, 1, 2, 2, 3, 1});
+  EXPECT_TRUE(engine_->install(staged).changed_experts().empty());
 }
 
 TEST_P(Rebalancing, IsExactWhateverIsOnItsWay) {
@@ -134,13 +141,17 @@ TEST_P(Rebalancing, BadViewsChangeNothingAndALostTrainerStopsNothing) {
   view.tensor.shape[1] = 20;
   EXPECT_TRUE(throws<LayoutError>([&] { engine_->rebalance({view}, Contents::kLive); },
                                   {"1280 bytes", "2560", "'w' [0:1"}));
+  view = views_of(0).front();
+  view.as.offset[0] = 3;
+  EXPECT_TRUE(throws<LayoutError>([&] { engine_->rebalance({view}, Contents::kLive); },
+                                  {"without its scales", "same experts"}));
   engine_->install(staged);
   expect_slots_hold(live_ = served_);
 
   model_[0].change(0.1, random_);
   const Version lost = publish().wait(Stage::kStaged, kLong).version;
   trainers_.reset();
-  rebalance({3, 2, 1, 0, 3, 2});
+  EXPECT_FALSE(rebalance({3, 2, 1, 0, 3, 2}));
   EXPECT_THROW(engine_->install(lost), UsageError);
   EXPECT_EQ(engine_->version(), staged);
   expect_slots_hold(live_);

@@ -76,6 +76,7 @@ struct PublishAs {
   /// change.
   bool experts = false;
   /// The caller's own copy in the served dtype, to be this view's baseline. publish() writes it.
+  /// Not with a `scaling`.
   std::optional<Tensor> lent = {};
 };
 

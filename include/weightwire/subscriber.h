@@ -89,7 +89,8 @@ class WEIGHTWIRE_API Update {
   std::uint64_t since_;
 };
 
-/// Derives, in place and on `stream`, what views cannot express from the tensors that changed.
+/// Derives, in place and on `stream`, what views cannot express from the tensors that changed. It
+/// may call only the subscriber's const functions.
 using RefreshHook = std::function<void(const Update& update, Stream stream)>;
 
 enum class State {
@@ -155,8 +156,9 @@ class WEIGHTWIRE_API Subscriber {
 
   /// Gives slots to other experts, between two steps: `views` replace the views whose memory they
   /// take, which they must fill. Staged versions are sent again for the new views, and it waits up
-  /// to `timeout` for that. Throws LayoutError, and then has changed nothing.
-  void rebalance(const std::vector<NamedView>& views, Contents contents,
+  /// to `timeout` for that. Returns false if what was ready is lost: then no rank of the replica
+  /// may install what ready() gave before. Throws LayoutError, and then has changed nothing.
+  bool rebalance(const std::vector<NamedView>& views, Contents contents,
                  Seconds timeout = Seconds(30));
 
   /// The newest version that every rank of this replica can install and some rank has not.

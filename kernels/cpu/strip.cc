@@ -115,7 +115,7 @@ HWY_INLINE void note_group(std::uint64_t word, std::uint32_t word_index, const s
 }
 
 template <class Caster>
-bool compare_row(const Row row, const NonFiniteTest test, Changes* changes) {
+HWY_INLINE bool compare_row(const Row row, const NonFiniteTest test, Changes* changes) {
   using From = typename Caster::From;
   using To = typename Caster::To;
   const Served<Caster> d;
@@ -232,16 +232,16 @@ bool compare(const Strip& strip, const Strip& next, StripScratch& scratch) {
   if (strip.baseline.col_stride != sizeof(typename Caster::To)) {
     return compare_one_by_one<Caster>(strip, scratch.changes[0]);
   }
-  if (1U << piece.shift >= kGroup) {
-    return compare_rows<Caster>(strip, next, piece.rows, strip.pieces * piece.cols, piece.shift - 6,
-                                scratch);
-  }
+
   const auto is_one_run = [&](const View& view) {
     return view.row_stride == view.col_stride * piece.cols;
   };
-  if (!kQuantizes<Caster> && piece.gapless() && is_one_run(strip.weights) &&
+  if (!kQuantizes<Caster> && strip.pieces == 1 && piece.gapless() && is_one_run(strip.weights) &&
       is_one_run(strip.baseline)) {
     return compare_rows<Caster>(strip, next, 1, piece.elements(), 6, scratch);
+  }
+  if (1U << piece.shift >= kGroup) {
+    return compare_rows<Caster>(strip, next, piece.rows, strip.width(), piece.shift - 6, scratch);
   }
   return compare_one_by_one<Caster>(strip, scratch.changes[0]);
 }

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include <unordered_map>
+#include <unordered_set>
 
 #include "base/threads.h"
 #include "base/units.h"
@@ -13,6 +14,8 @@ namespace weightwire {
 
 Slices::Slices(const std::vector<StoredTensor>& tensors, int rank, int world_size, int threads)
     : threads_(threads) {
+  std::unordered_set<std::string_view> scales;
+  for (const StoredTensor& stored : tensors) scales.insert(stored.tensor.scale_name);
   std::vector<std::size_t> sizes;
   std::size_t total = 0;
   for (const StoredTensor& stored : tensors) {
@@ -20,7 +23,7 @@ Slices::Slices(const std::vector<StoredTensor>& tensors, int rank, int world_siz
     Slice& slice = slices_.emplace_back(
         Slice{whole, {.dtype = whole.dtype, .shape = whole.shape}, Shape(whole.shape.size())});
     std::size_t bytes = whole.matrix().elements() * dtype_size(whole.dtype);
-    if (!whole.shape.empty() && bytes != 0) {
+    if (!whole.shape.empty() && bytes != 0 && !scales.contains(whole.name)) {
       const std::int64_t extent = whole.shape.front();
       const auto start_of = [&](std::int64_t each) {
         return std::min((extent + world_size - 1) / world_size * each, extent);

@@ -9,7 +9,8 @@
 namespace weightwire {
 
 /// One rank's part of every tensor, in host memory. Tensors are cut along their first dimension, so
-/// that each slice is one run of a file's bytes. Every rank holds the scalars.
+/// that each slice is one run of a file's bytes. Every rank holds the scalars, and what a
+/// tensor names as its scales.
 class Slices {
  public:
   struct Slice {

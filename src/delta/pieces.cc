@@ -45,8 +45,13 @@ SourcePieces::SourcePieces(const Shards& shards, Baseline baseline) {
   const auto owner_of = [&](std::uint32_t i) {
     const std::uint32_t first = layout.slabs[i].storage;
     const bool alike = slabs_[first].area.grid.col_shift == slabs_[i].area.grid.col_shift &&
-                       slabs_[first].nonfinite.mask == slabs_[i].nonfinite.mask &&
-                       slabs_[first].baseline == slabs_[i].baseline;
+                       slabs_[first].nonfinite.mask == slabs_[i].nonfinite.mask;
+    if (slabs_[first].baseline != slabs_[i].baseline) return i;
+    if (!alike && slabs_[i].baseline_kind == BaselineKind::kLent) {
+      fail<LayoutError>(
+          "{} and {} have one lent copy, so they need the same global_shape and allow_nonfinite",
+          shards.label(first), shards.label(i));
+    }
     return alike ? first : i;
   };
   std::uint32_t total = 0;
@@ -77,45 +82,13 @@ void SourcePieces::place_baselines(std::byte* memory) {
   }
 }
 
-void SourcePieces::relocate(const Shards& shards, std::vector<Relocation> relocations) {
-  const auto address = [](const void* at) { return reinterpret_cast<std::intptr_t>(at); };
-  const auto end_of = [&](const Relocation& each) {
-    return address(each.from) + static_cast<std::intptr_t>(each.bytes);
-  };
-  std::ranges::sort(relocations, {}, end_of);
-  std::vector<bool> used(relocations.size());
-  std::vector<std::string> problems;
-  std::vector<SourceSlab> moved = slabs_;
-  const auto follow = [&](std::size_t slab, View& view, std::size_t element_bytes) {
-    const Footprint bytes(view, moved[slab].area.rect, element_bytes);
-    const auto found = std::ranges::upper_bound(relocations, bytes.begin(), {}, end_of);
-    if (found == relocations.end() || address(found->from) >= bytes.end()) return;
-    used[found - relocations.begin()] = true;
-    if (address(found->from) > bytes.begin() || end_of(*found) < bytes.end()) {
-      problems.push_back(shards.label(slab) +
-                         " lies only partly in a range; give the whole storage");
-      return;
-    }
-    view.data = static_cast<std::byte*>(found->to) + (address(view.data) - address(found->from));
-  };
-  for (std::size_t i = 0; i < moved.size(); ++i) {
-    SourceSlab& slab = moved[i];
-    follow(i, slab.origin.data != nullptr ? slab.origin : slab.weights,
-           dtype_size(shards.memory()[i].stored));
-    if (slab.baseline_kind == BaselineKind::kLent) follow(i, slab.baseline, slab.element_bytes);
-  }
-  for (std::size_t i = 0; i < used.size(); ++i) {
-    if (!used[i]) {
-      problems.push_back(fmt::format("no view lies in the {} bytes at {}", relocations[i].bytes,
-                                     relocations[i].from));
-    }
-  }
-  refuse_layout(shards.owner() + " cannot rebind", problems);
+void SourcePieces::follow(const Shards& moved) {
   // Only the views, since feeds read the rest meanwhile.
-  for (std::size_t i = 0; i < moved.size(); ++i) {
-    slabs_[i].weights = moved[i].weights;
-    slabs_[i].baseline = moved[i].baseline;
-    slabs_[i].origin = moved[i].origin;
+  for (std::size_t i = 0; i < slabs_.size(); ++i) {
+    const SlabMemory& memory = moved.memory()[i];
+    slabs_[i].weights = memory.view;
+    slabs_[i].origin = memory.origin;
+    if (slabs_[i].baseline_kind == BaselineKind::kLent) slabs_[i].baseline = memory.lent;
   }
 }
 

@@ -18,8 +18,8 @@ class SourcePieces {
   /// The memory that place_baselines() needs.
   [[nodiscard]] std::size_t baseline_bytes() const { return baseline_bytes_; }
   void place_baselines(std::byte* memory);
-  /// Moves the caller's views. Throws LayoutError, and then has moved none.
-  void relocate(const Shards& shards, std::vector<Relocation> relocations);
+  /// Takes the views of `moved`, which has the same slabs.
+  void follow(const Shards& moved);
 
   [[nodiscard]] const std::vector<SourceSlab>& slabs() const { return slabs_; }
   /// The slabs that have pieces of their own. A tied slab uses those of the first of its kind.

@@ -24,6 +24,10 @@ void require_usable(const Shards& shards, Backend& backend, bool written) {
   for (std::size_t i = 0; i < layout.slabs.size(); ++i) {
     const SlabMemory& memory = shards.memory()[i];
     check(i, memory.view, shards.footprint(i), written);
+    if (memory.origin.data != nullptr) {
+      check(i, memory.origin, {memory.origin, layout.slabs[i].rect, dtype_size(memory.stored)},
+            false);
+    }
     if (memory.lent.data != nullptr) check(i, memory.lent, shards.lent_footprint(i), true);
   }
   refuse_layout(fmt::format("some views of {} cannot be reached", shards.owner()), problems);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 #include <tuple>
 #include <unordered_set>
 
@@ -192,7 +193,6 @@ std::vector<const Catalog::Entry*> Catalog::look_up(const Layout& sink,
                                                     std::vector<std::string>& problems) const {
   std::vector<const Entry*> found;
   std::vector<std::size_t> unknown;
-  std::unordered_set<std::string_view> declared;
   for (const LogicalTensor& tensor : sink.tensors) {
     const auto at = entry_by_name_.find(tensor.name);
     const Entry* entry = at == entry_by_name_.end() ? nullptr : &entries_[at->second];
@@ -212,15 +212,6 @@ std::vector<const Catalog::Entry*> Catalog::look_up(const Layout& sink,
                       dtype_name(tensor.dtype), dtype_name(entry->tensor.dtype),
                       narrows ? "; declare the narrowing with serve_as on the trainer" : ""));
     }
-    if (entry != nullptr && !entry->tensor.scale_name.empty()) {
-      if (declared.empty()) {
-        for (const LogicalTensor& each : sink.tensors) declared.insert(each.name);
-      }
-      if (!declared.contains(entry->tensor.scale_name)) {
-        problems.push_back(fmt::format("'{}' is declared without its scales; declare '{}' too",
-                                       tensor.name, entry->tensor.scale_name));
-      }
-    }
     found.push_back(problems.size() == before ? entry : nullptr);
   }
   if (!unknown.empty()) {
@@ -231,9 +222,43 @@ std::vector<const Catalog::Entry*> Catalog::look_up(const Layout& sink,
   return found;
 }
 
+void Catalog::check_scales(const Layout& sink, const std::vector<const Entry*>& entry_of,
+                           std::vector<std::string>& problems) const {
+  if (std::ranges::all_of(entry_of,
+                          [](const Entry* entry) { return entry->tensor.scale_name.empty(); })) {
+    return;
+  }
+  // For each tensor that the rank has a part of: which of its experts, if it has any.
+  std::unordered_map<const Entry*, std::set<std::int64_t>> held;
+  for (const Slab& slab : sink.slabs) {
+    const LogicalTensor& tensor = entry_of[slab.tensor]->tensor;
+    std::set<std::int64_t>& experts = held[entry_of[slab.tensor]];
+    if (!tensor.experts) continue;
+    const std::int64_t last = tensor.expert_at(slab.rect.row_end() - 1, slab.rect.col_end() - 1);
+    for (std::int64_t expert = tensor.expert_at(slab.rect.row, slab.rect.col); expert <= last;
+         ++expert) {
+      experts.insert(expert);
+    }
+  }
+  for (const Entry* entry : entry_of) {
+    const LogicalTensor& tensor = entry->tensor;
+    if (tensor.scale_name.empty() || !held.contains(entry)) continue;
+    const auto scales = held.find(&entries_[entry_by_name_.at(tensor.scale_name)]);
+    const bool by_expert = scales != held.end() && scales->first->tensor.experts;
+    if (scales != held.end() &&
+        (!by_expert || std::ranges::includes(scales->second, held.at(entry)))) {
+      continue;
+    }
+    problems.push_back(fmt::format("'{}' is declared without its scales; declare '{}' too{}",
+                                   tensor.name, tensor.scale_name,
+                                   by_expert ? ", for the same experts" : ""));
+  }
+}
+
 Routes Catalog::routes_to(const Layout& sink, const std::string& who, std::size_t turn) const {
   std::vector<std::string> problems;
   const std::vector<const Entry*> entry_of = look_up(sink, problems);
+  if (problems.empty()) check_scales(sink, entry_of, problems);
   std::vector<std::uint32_t> slabs;
   for (std::uint32_t index = 0; index < sink.slabs.size(); ++index) {
     const Slab& slab = sink.slabs[index];
@@ -273,7 +298,7 @@ void Catalog::route_tensor(const Entry& entry, const Layout& sink,
   };
   const LogicalTensor& tensor = entry.tensor;
   const Grid grid = tensor.grid();
-  const Rect matrix = tensor.matrix();
+
   std::vector<Need> needs;
   needs.reserve(entry.boxes.size());
   for (const std::uint32_t slab : slabs) {
@@ -293,10 +318,7 @@ void Catalog::route_tensor(const Entry& entry, const Layout& sink,
          ++need, ++route.targets) {
       routes.targets.push_back(need->slab);
     }
-    if (tensor.experts) {
-      route.expert = (first.window.row * matrix.cols + first.window.col) /
-                     (matrix.elements() / tensor.shape[0]);
-    }
+    if (tensor.experts) route.expert = tensor.expert_at(first.window.row, first.window.col);
     const std::span<const Holder> holders = first.box->holders;
     share_out({first.window, grid}, holders.size(), [&](const Rect& share) {
       const Holder& holder = holders[holders.size() > 1 ? turn++ % holders.size() : 0];

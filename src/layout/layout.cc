@@ -49,6 +49,11 @@ std::string LogicalTensor::describe(const Rect& rect) const {
   return fmt::format("{} to {}", weightwire::describe(first), weightwire::describe(last));
 }
 
+std::int64_t LogicalTensor::expert_at(std::int64_t row, std::int64_t col) const {
+  const Rect whole = matrix();
+  return (row * whole.cols + col) / (whole.elements() / shape.front());
+}
+
 std::string LogicalTensor::kind() const {
   return fmt::format("{} {}{}{}", dtype_name(dtype), weightwire::describe(shape),
                      experts ? " of experts" : "",

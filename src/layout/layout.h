@@ -29,6 +29,8 @@ struct LogicalTensor {
   /// Columns are the last dimension that is not 1, and rows are all before it.
   [[nodiscard]] Rect matrix() const;
   [[nodiscard]] Grid grid() const;
+  /// A matrix element's index in the first dimension.
+  [[nodiscard]] std::int64_t expert_at(std::int64_t row, std::int64_t col) const;
   /// The index of a matrix element, such as "[3, 0, 17]".
   [[nodiscard]] std::string describe(std::int64_t row, std::int64_t col) const;
   /// A rectangle as ranges of indices, such as "[3, 0:32, 0:128]".

@@ -1,4 +1,4 @@
-// The parts of Shards that ask which views share memory.
+// The parts of Shards that go by where views lie in memory.
 #include <algorithm>
 
 #include "base/failure.h"
@@ -57,6 +57,44 @@ void Shards::require_disjoint_memory(bool written) const {
         name(a), name(b)));
   });
   refuse_layout(fmt::format("some views of {} overlap", owner_), problems);
+}
+
+Shards Shards::relocated(std::vector<Relocation> relocations) const {
+  const auto address = [](const void* at) { return reinterpret_cast<std::intptr_t>(at); };
+  const auto end_of = [&](const Relocation& each) {
+    return address(each.from) + static_cast<std::intptr_t>(each.bytes);
+  };
+  std::ranges::sort(relocations, {}, end_of);
+  std::vector<bool> used(relocations.size());
+  std::vector<std::string> problems;
+  const auto follow = [&](std::size_t slab, View& view, DType dtype) {
+    const Footprint bytes(view, layout_.slabs[slab].rect, dtype_size(dtype));
+    const auto found = std::ranges::upper_bound(relocations, bytes.begin(), {}, end_of);
+    if (found == relocations.end() || address(found->from) >= bytes.end()) return;
+    used[found - relocations.begin()] = true;
+    if (address(found->from) > bytes.begin() || end_of(*found) < bytes.end()) {
+      problems.push_back(label(slab) + " lies only partly in a range; give the whole storage");
+      return;
+    }
+    view.data = static_cast<std::byte*>(found->to) + (address(view.data) - address(found->from));
+  };
+  Shards moved(owner_);
+  moved.device_ = device_;
+  moved.layout_ = layout_;
+  moved.memory_ = memory_;
+  for (std::size_t i = 0; i < memory_.size(); ++i) {
+    SlabMemory& memory = moved.memory_[i];
+    follow(i, memory.origin.data != nullptr ? memory.origin : memory.view, memory.stored);
+    if (memory.lent.data != nullptr) follow(i, memory.lent, tensor_of(i).dtype);
+  }
+  for (std::size_t i = 0; i < used.size(); ++i) {
+    if (!used[i]) {
+      problems.push_back(fmt::format("no view lies in the {} bytes at {}", relocations[i].bytes,
+                                     relocations[i].from));
+    }
+  }
+  refuse_layout(owner_ + " cannot rebind", problems);
+  return moved;
 }
 
 Shards Shards::replacing(const Shards& views) const {

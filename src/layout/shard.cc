@@ -70,6 +70,9 @@ void check_cast(const Shard& shard, DType served, Problems& problems) {
 
 void check_lent(const Shard& shard, DType served, Problems& problems) {
   const Tensor& lent = *shard.as.lent;
+  if (shard.as.scaling) {
+    problems.emplace_back("FP8 values are of no use without their scales, so leave out `lent`");
+  }
   if (lent.dtype != served || lent.shape != shard.tensor.shape) {
     problems.push_back(fmt::format("its lent copy must be {} {}", dtype_name(served),
                                    describe(shard.tensor.shape)));

@@ -35,6 +35,10 @@ class Shards {
   /// LayoutError if that would leave memory undeclared.
   [[nodiscard]] Shards replacing(const Shards& views) const;
 
+  /// With the caller's views moved. Throws LayoutError unless each range holds whole views. Nothing
+  /// can be added to the result.
+  [[nodiscard]] Shards relocated(std::vector<Relocation> relocations) const;
+
   /// Throws a LayoutError for views that share memory, unless they are tied or, if the weights are
   /// not `written`, the very same.
   void require_disjoint_memory(bool written) const;

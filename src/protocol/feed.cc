@@ -92,6 +92,7 @@ void Feed::on_grant(const wire::GrantT& grant) {
   });
   if (parcel == parcels_.end()) reject(grant);
   parcel->grant = grant;
+  given_up_ = false;
   hand_back_unused();
 }
 
@@ -140,7 +141,6 @@ void Feed::retire() {
 }
 
 void Feed::on_shipped(std::uint64_t sequence, std::uint64_t checksum) {
-  given_up_ = false;
   const auto parcel = find(sequence);
   const ChunkHeader& header = parcel->plan->header();
   send_(wire::ChunkT{.sequence = sequence,

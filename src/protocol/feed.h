@@ -45,7 +45,7 @@ class Feed {
   [[nodiscard]] bool retired() const { return retiring_ && parcels_.empty(); }
   [[nodiscard]] std::uint64_t next_sequence() const { return next_sequence_; }
 
-  /// Whether it has more to send now, and has shipped a chunk since give_up_waiting().
+  /// Whether it has more to send now, and has had a grant since give_up_waiting().
   [[nodiscard]] bool worth_waiting_for() const { return !given_up_ && sending(); }
   void give_up_waiting() { given_up_ = sending(); }
 

@@ -35,6 +35,7 @@ void Sink::receive(std::uint32_t stream, const Message& message) {
 
 void Sink::restart() {
   ++restarts_;
+  passed_ = kNoStep;
   blocked_ = false;
   for (const Arrival& arrival : std::exchange(checked_, {})) staging_.release(arrival.home);
   for (Stream& stream : streams_) {
@@ -163,6 +164,7 @@ bool Sink::advance_step() {
     host_.deliver(std::exchange(checked_, {}), kNoStep);
   }
   if (!over) return false;
+  passed_ = step;
   for (Stream& stream : streams_) {
     if (stream.segments.front().step == step) stream.segments.pop_front();
   }

@@ -74,6 +74,9 @@ class Sink {
   /// Nothing more can arrive until staging is released.
   [[nodiscard]] bool blocked() const { return blocked_; }
 
+  /// The newest step that is over since the last restart, installable or not.
+  [[nodiscard]] std::int64_t passed() const { return passed_; }
+
   /// Ends the sink's work, and releases what it has not delivered. Returns, for each stream, the
   /// slots that its source may still be writing to.
   std::vector<std::vector<Slot>> abandon();
@@ -118,6 +121,7 @@ class Sink {
   std::vector<Arrival> checked_;
   bool blocked_ = false;
   std::uint64_t restarts_ = 0;
+  std::int64_t passed_ = kNoStep;
 };
 
 }  // namespace weightwire

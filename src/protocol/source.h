@@ -56,7 +56,7 @@ class Source {
 
   /// For a rank that sends from its weights: whether a pass is running, or a feed is still sending.
   [[nodiscard]] bool reads_weights() const;
-  /// The feeds that are sending no longer count for that, until they have shipped a chunk.
+  /// The feeds that are sending no longer count for that, until their engines grant again.
   void give_up_on_feeds();
 
  private:

@@ -82,16 +82,9 @@ void Encoder::set_shared(std::vector<std::uint32_t> slabs) {
 }
 
 void Encoder::relocate(const std::vector<Relocation>& relocations) {
-  for (const Relocation& each : relocations) {
-    auto* to = static_cast<std::byte*>(each.to);
-    if (each.bytes != 0 && backend_.can_access(to, false) &&
-        backend_.can_access(to + each.bytes - 1, false)) {
-      continue;
-    }
-    fail<LayoutError>("{} cannot rebind: the {} bytes at {} are not memory on {}", shards_.owner(),
-                      each.bytes, each.to, describe(shards_.device()));
-  }
-  pieces_.relocate(shards_, relocations);
+  Shards moved = (moved_ ? *moved_ : shards_).relocated(relocations);
+  require_usable(moved, backend_, /*written=*/false);
+  pieces_.follow(moved_.emplace(std::move(moved)));
   table_->upload_slabs(pieces_);
 }
 

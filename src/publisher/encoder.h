@@ -72,6 +72,8 @@ class Encoder {
 
   Quantizer quantizer_;
   const Shards& shards_;
+  /// Where they are now, once some have moved.
+  std::optional<Shards> moved_;
   Backend& backend_;
   SourcePieces pieces_;
   Sizes sizes_;

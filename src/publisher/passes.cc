@@ -79,16 +79,18 @@ void Passes::on_enqueued(std::int64_t step, const PassSpace& space) {
 void Passes::limit_wait_for_scales() {
   if (!turn_ || !unfinished_) return;
   constexpr Seconds kShortest(0.5);
-  scales_deadline_.start(std::max(context_.options.laggard_timeout, kShortest), [this] {
-    finish(
-        unfinished_->needed.values,
-        Failure{
-            ErrorKind::kTimeout,
-            fmt::format(
-                "trainer rank {} went on to its next step before the ranks that share its FP8 "
-                "scales had published this one; keep the ranks in step, or raise laggard_timeout",
-                context_.options.rank)});
-  });
+  scales_deadline_.start(std::max(context_.options.laggard_timeout, kShortest),
+                         [this] { give_up_on_scales(); });
+}
+
+void Passes::give_up_on_scales() {
+  finish(unfinished_->needed.values,
+         Failure{
+             ErrorKind::kTimeout,
+             fmt::format(
+                 "trainer rank {} went on before the ranks that share its FP8 scales had published "
+                 "the step; keep the ranks in step, or raise laggard_timeout",
+                 context_.options.rank)});
 }
 
 void Passes::on_scales(const wire::ScalesT& scales) {
@@ -152,10 +154,17 @@ void Passes::release_sender_if_due() {
   }
   const std::uint64_t bytes = context_.feeds.bytes_sent();
   if (std::exchange(bytes_at_deadline_, bytes) == bytes) return;
-  sent_deadline_.start(context_.options.laggard_timeout, [this] {
-    log(LogLevel::kWarning,
-        "publish() no longer waits for a peer that has stopped taking its step");
-    source_.give_up_on_feeds();
+  sent_deadline_.start(std::max(context_.options.laggard_timeout, Seconds(0.01)), [this] {
+    if (unfinished_) {
+      give_up_on_scales();  // the weights will be gone before they could be sent
+    } else if (source_.pass_running()) {
+      bytes_at_deadline_.reset();
+      return release_sender_if_due();
+    } else {
+      log(LogLevel::kWarning,
+          "publish() no longer waits for a peer that has stopped taking its step");
+      source_.give_up_on_feeds();
+    }
     std::exchange(sent_, nullptr)->set_value();
   });
 }

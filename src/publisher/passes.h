@@ -61,6 +61,7 @@ class Passes {
   void grant_turn_if_due();
   void deny_turn(const Failure& failure);
   void limit_wait_for_scales();
+  void give_up_on_scales();
   void finish(std::vector<std::uint32_t> scales, std::optional<Failure> problem);
   void end_pass(std::int64_t step, const PassResult& result, std::optional<Failure> problem);
   void release_sender_if_due();

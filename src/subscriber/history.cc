@@ -44,14 +44,24 @@ void Historian::set_plan(const Layout& layout, const Routes& routes) {
   auto names = std::make_shared<std::vector<std::string>>();
   for (const LogicalTensor& tensor : layout.tensors) names->push_back(tensor.name);
   auto experts = std::make_shared<Update::History::Experts>(*history_.experts);
+  std::vector<std::uint64_t> written_by(names->size());
+  std::vector<std::uint64_t> expert_written_by(experts->size());
+  history_.written_by.resize(names->size());
+  // What the rank no longer holds has not changed here.
   for (const Route& route : routes.all) {
-    if (route.expert < 0) continue;
     for_each_tensor(route, [&](std::uint32_t tensor) {
-      experts->try_emplace({tensor, route.expert}, experts->size());
+      written_by[tensor] = history_.written_by[tensor];
+      if (route.expert < 0) return;
+      const std::size_t place =
+          experts->try_emplace({tensor, route.expert}, experts->size()).first->second;
+      if (place < history_.expert_written_by.size()) {
+        expert_written_by[place] = history_.expert_written_by[place];
+      }
     });
   }
-  history_.written_by.resize(names->size());
-  history_.expert_written_by.resize(experts->size());
+  expert_written_by.resize(experts->size());
+  history_.written_by = std::move(written_by);
+  history_.expert_written_by = std::move(expert_written_by);
   history_.names = std::move(names);
   history_.experts = std::move(experts);
 }

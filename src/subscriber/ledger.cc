@@ -67,10 +67,17 @@ void Ledger::push(Batch batch) {
   changed_.notify_all();
 }
 
+void Ledger::on_passed(std::int64_t step) {
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(passed_, step) != step) changed_.notify_all();
+}
+
 Batches Ledger::drop_staged(Contents contents) {
   const std::lock_guard lock(mutex_);
   versions_waiting_ = 0;
   blocked_ = false;
+  passed_ = kNoStep;
+  ever_linked_ &= connected_;  // the trainer has not checked these views
   if (contents == Contents::kUnknown) live_ = taken_ = agreed_ = std::nullopt;
   return std::exchange(waiting_, {});
 }
@@ -84,13 +91,13 @@ std::optional<Version> Ledger::newest_staged() const {
   return newest_staged_locked();
 }
 
-void Ledger::wait_until_staged(const Version& version, Clock::time_point deadline) const {
+bool Ledger::wait_until_staged(const Version& version, Clock::time_point deadline) const {
   std::unique_lock lock(mutex_);
   changed_.wait_until(lock, deadline, [&] {
-    const std::optional<Version> staged = newest_staged_locked();
     return stopped_ || !connected_ || blocked_ || epoch_ != version.epoch ||
-           (staged && staged->step >= version.step);
+           passed_ >= version.step;
   });
+  return std::ranges::find(waiting_, version, &Batch::version) != waiting_.end();
 }
 
 void Ledger::set_table_bytes(std::size_t bytes) {

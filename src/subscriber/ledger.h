@@ -49,6 +49,8 @@ class Ledger {
   void on_replica_ready(const wire::ReadyT& ready);
   void on_answer(std::uint64_t query, std::int64_t step);
   void push(Batch batch);
+  /// No version up to `step` is still to come.
+  void on_passed(std::int64_t step);
   /// Returns all that waits. With kUnknown, the live version goes too.
   Batches drop_staged(Contents contents);
   [[nodiscard]] std::optional<Version> newest_staged() const;
@@ -95,8 +97,8 @@ class Ledger {
   void end_sync();
   /// Waits until the loop thread has dealt with every install.
   void wait_until_released(Seconds timeout) const;
-  /// Waits until `version` or a later one is staged, or will not be.
-  void wait_until_staged(const Version& version, Clock::time_point deadline) const;
+  /// Returns whether `version` is staged, once that is known.
+  [[nodiscard]] bool wait_until_staged(const Version& version, Clock::time_point deadline) const;
 
   // ---- For any thread
 
@@ -137,6 +139,7 @@ class Ledger {
   Batches applied_;
   std::size_t unreleased_ = 0;
   bool blocked_ = false;
+  std::int64_t passed_ = kNoStep;
 
   std::optional<Version> live_;
   /// What is live once the batches that were taken are applied.

@@ -164,7 +164,7 @@ Update SubscriberRuntime::install(const Version& version, Stream stream) {
   return ledger_.report();
 }
 
-void SubscriberRuntime::rebalance(const std::vector<NamedView>& views, Contents contents,
+bool SubscriberRuntime::rebalance(const std::vector<NamedView>& views, Contents contents,
                                   Seconds timeout) {
   require_outside_hook("rebalance()");
   const Clock::time_point deadline = deadline_after(timeout);
@@ -193,7 +193,7 @@ void SubscriberRuntime::rebalance(const std::vector<NamedView>& views, Contents 
   const std::optional<Version> staged = done.get();
   shards_ = request->shards;
   // Another rank may have been told that it is ready.
-  if (staged && contents == Contents::kLive) ledger_.wait_until_staged(*staged, deadline);
+  return contents == Contents::kLive && (!staged || ledger_.wait_until_staged(*staged, deadline));
 }
 
 Update SubscriberRuntime::sync(Seconds timeout, std::optional<std::int64_t> at_least,

@@ -25,7 +25,7 @@ class SubscriberRuntime {
   Update sync(Seconds timeout, std::optional<std::int64_t> at_least, Stream stream);
   std::optional<Update> install(Stream stream);
   Update install(const Version& version, Stream stream);
-  void rebalance(const std::vector<NamedView>& views, Contents contents, Seconds timeout);
+  bool rebalance(const std::vector<NamedView>& views, Contents contents, Seconds timeout);
 
   [[nodiscard]] const Ledger& ledger() const { return ledger_; }
   /// Waits out an install on another thread, during which the weights are of no one version.

@@ -256,7 +256,10 @@ void Session::refresh() {
   if (demand.query != 0 && std::exchange(last_query_, demand.query) != demand.query) {
     control_->send(wire::QueryT{.id = demand.query});
   }
-  if (sink_) sink_->set_pace(demand.pace);
+  if (sink_) {
+    sink_->set_pace(demand.pace);
+    intake_.ledger.on_passed(sink_->passed());
+  }
   report_standing();
 }
 

@@ -57,9 +57,9 @@ Update Subscriber::install(const Version& version, Stream stream) {
   return impl().started("install()")->install(version, stream);
 }
 
-void Subscriber::rebalance(const std::vector<NamedView>& views, Contents contents,
+bool Subscriber::rebalance(const std::vector<NamedView>& views, Contents contents,
                            Seconds timeout) {
-  impl().started("rebalance()")->rebalance(views, contents, timeout);
+  return impl().started("rebalance()")->rebalance(views, contents, timeout);
 }
 
 std::optional<Version> Subscriber::ready() const {
