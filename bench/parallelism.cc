@@ -41,7 +41,7 @@ Parallelism Parallelism::parse(const std::string& text, Side side) {
     }
   }
   if (layout.ep == 0) layout.ep = layout.in_stage();
-  if (layout.in_stage() == 1) usual = layout.ep;
+  if (layout.in_stage() == 1 && degrees.contains(trains ? "fsdp" : "tp")) usual = layout.ep;
   if (layout.in_stage() % layout.ep != 0) {
     refuse(trains ? "ep must divide fsdp times tp" : "ep must divide tp");
   }

@@ -106,7 +106,8 @@ Json plan(const Options& options) {
           {"replica", replica},
           {"rank", rank},
           {"shard_bytes", held.bytes},
-          {"budget_bytes", default_budget(held.bytes)},
+          {"budget_bytes",
+           default_budget(held.bytes) + (options.baseline == "none" ? held.bytes : 0)},
           {"receives_bytes", std::accumulate(from.begin(), from.end(), std::uint64_t{0})},
           {"from_trainer_ranks", from}};
     }
@@ -169,9 +170,10 @@ std::string format_plan(const Json& plan) {
         size_of(rank.at("shard_bytes")), size_of(rank.at("budget_bytes")),
         size_of(rank.at("receives_bytes")), format_senders(rank.at("from_trainer_ranks")));
   });
-  return text +
-         "\nTransfers are those of a first load. A step in which 1% changes sends about a "
-         "sixtieth.\n";
+  return text + "\nTransfers are those of a first load. " +
+         (plan.at("baseline") == "none" ? "With no baseline a step sends as much, so give\nengines "
+                                          "the budget shown, which is above the default.\n"
+                                        : "A step in which 1% changes sends about a sixtieth.\n");
 }
 
 }  // namespace weightwire::bench

@@ -65,6 +65,7 @@ class Trainer {
     PublishAs as{.global_shape = whole.shape,
                  .offset = share.offset,
                  .serve_as = whole.dtype,
+                 .allow_nonfinite = !options_.model.empty(),
                  .experts = whole.experts};
     if (lends) {
       // Not the bench's own bf16 weights, which stay the independent cast.

@@ -10,7 +10,7 @@ target_link_libraries(weightwire_test_flags INTERFACE GTest::gtest hwy::hwy)
 
 add_library(weightwire_test_objects OBJECT
   support/child.cc support/cluster.cc support/peers.cc support/probes.cc support/reference.cc support/tensors.cc
-  baselines_test.cc codec_test.cc faults_test.cc layouts_test.cc limits_test.cc misuse_test.cc
+  baselines_test.cc checkpoint_test.cc codec_test.cc faults_test.cc layouts_test.cc limits_test.cc misuse_test.cc
   ranks_test.cc rebalance_test.cc sync_test.cc transport_test.cc views_test.cc)
 target_link_libraries(weightwire_test_objects PUBLIC weightwire_test_flags weightwire_core)
 

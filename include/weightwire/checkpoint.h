@@ -19,7 +19,10 @@ struct CheckpointOptions {
   /// bfloat16 or float16, for the float32 tensors other than scales. Default: no cast.
   std::optional<DType> serve_as = {};
   bool allow_nonfinite = false;
-  /// How long a later checkpoint's files must stay unchanged to count as complete.
+  /// Whether later checkpoints may come, for poll(). The first must then be seen to be complete
+  /// too.
+  bool watch = false;
+  /// How long a watched checkpoint's files must stay unchanged to count as complete.
   Seconds settle_time{1};
 };
 
@@ -40,8 +43,8 @@ class WEIGHTWIRE_API CheckpointPublisher {
   [[nodiscard]] std::filesystem::path current() const;
   [[nodiscard]] Ticket ticket() const;
 
-  /// Publishes a later checkpoint at the path, if one is complete. Throws CheckpointError, once,
-  /// for one that has other tensors; the one before is then still served.
+  /// Publishes a later checkpoint at the path, if one is complete. One that cannot be served is
+  /// logged and skipped. Throws UsageError without `watch`, and what publish() does.
   std::optional<Ticket> poll();
 
  private:

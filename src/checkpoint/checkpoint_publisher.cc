@@ -1,8 +1,8 @@
-#include <algorithm>
+
 
 #include "base/failure.h"
 #include "base/log.h"
-#include "base/units.h"
+
 #include "checkpoint/slices.h"
 #include "checkpoint/watch.h"
 #include "weightwire/checkpoint.h"
@@ -20,39 +20,35 @@ PublishAs declaration_of(const Slices::Slice& slice, const CheckpointOptions& op
           .experts = whole.shape.size() == 3 && whole.name.find("experts") != std::string::npos};
 }
 
-void require_same_tensors(const Candidate& served, const Candidate& next) {
-  const auto [was, is] = std::ranges::mismatch(served.tensors, next.tensors, {},
-                                               &StoredTensor::tensor, &StoredTensor::tensor);
-  if (was == served.tensors.end() && is == next.tensors.end()) return;
-  const auto describe = [](auto at, const Candidate& in) {
-    return at == in.tensors.end() ? "no more tensors"
-                                  : fmt::format("'{}' {}", at->tensor.name, at->tensor.kind());
-  };
-  fail<CheckpointError>(
-      "{} is of another model: it has {} where the one being served has {}; publish it anew",
-      next.path.string(), describe(is, next), describe(was, served));
-}
-
 }  // namespace
 
 class CheckpointPublisher::Impl {
  public:
   Impl(const std::string& address, const std::filesystem::path& root,
        const PublisherOptions& options, const CheckpointOptions& as)
-      : root_(root),
-        settle_time_(as.settle_time),
+      : watches_(as.watch),
         one_rank_(options.world_size == 1),
         publisher_(address, options),
-        served_(newest_checkpoint(root)),
-        slices_(served_.tensors, options.rank, options.world_size, options.threads) {
+        watch_(root, as),
+        slices_(served().tensors, options.rank, options.world_size, options.threads) {
+    // Every rank holds it, so ranks that have read different checkpoints diverge.
+    if (!one_rank_) publisher_.add(std::string(kCheckpointDigest), {&digest_, DType::kUInt64});
+    bool narrows = false;
     for (const Slices::Slice& slice : slices_.all()) {
-      publisher_.add(slice.whole.name, slice.view, declaration_of(slice, as));
+      const PublishAs declared = declaration_of(slice, as);
+      narrows |= declared.serve_as.has_value();
+      publisher_.add(slice.whole.name, slice.view, declared);
     }
+    if (as.serve_as && !narrows) {
+      log(LogLevel::kWarning, "serve_as has no effect: {} has no float32 weights",
+          served().path.string());
+    }
+
     try {
       publisher_.start();
-      if (!publish(served_)) {
+      if (!publish(served())) {
         fail<CheckpointError>("{} changed while it was being read; try again",
-                              served_.path.string());
+                              served().path.string());
       }
     } catch (...) {
       publisher_.close();
@@ -64,64 +60,44 @@ class CheckpointPublisher::Impl {
   ~Impl() { publisher_.close(); }  // before its weights go
 
   [[nodiscard]] std::string address() const { return publisher_.address(); }
-  [[nodiscard]] const Candidate& served() const { return served_; }
+  [[nodiscard]] const Candidate& served() const { return watch_.served(); }
   [[nodiscard]] const Ticket& ticket() const { return ticket_.value(); }
 
   std::optional<Ticket> poll() {
-    std::optional<Candidate> next = settled();
-    if (!next) return std::nullopt;
-    if (next->shares_a_file_with(served_)) {
-      log(LogLevel::kWarning, "only some files of {} are new; it is served once all are",
-          next->path.string());
+    if (!watches_) fail<UsageError>("poll() needs the option `watch`");
+    std::optional<Candidate> next = watch_.next();
+    try {
+      if (!next || !publish(*next)) return std::nullopt;
+    } catch (const CheckpointError& error) {
+      log(LogLevel::kWarning, "skipping a checkpoint: {}", error.what());
       return std::nullopt;
     }
-    require_same_tensors(served_, *next);
-    if (!publish(*next)) return std::nullopt;
-    served_ = std::move(*next);
+    watch_.set_served(std::move(*next));
     return ticket_;
   }
 
  private:
-  // Gives each state of the files once.
-  std::optional<Candidate> settled() {
-    std::optional<Candidate> found;
-    try {
-      found = newest_checkpoint(root_);
-    } catch (const CheckpointError& error) {
-      log(LogLevel::kDebug, "no complete checkpoint: {}", error.what());
-      return std::nullopt;
-    }
-    const bool earlier = found->number && found->number < served_.number;
-    if (earlier || found->stamps == served_.stamps) return std::nullopt;
-    if (std::exchange(seen_, found->stamps) != found->stamps) {
-      settles_at_ = deadline_after(settle_time_);
-    }
-    if (!settles_at_ || Clock::now() < *settles_at_) return std::nullopt;
-    settles_at_.reset();
-    return found;
-  }
-
   // False if the files changed meanwhile.
   bool publish(const Candidate& checkpoint) {
     slices_.read(checkpoint.tensors);
+    if (!one_rank_) digest_ = checkpoint.digest();
     if (!checkpoint.is_unchanged()) return false;
     // Ranks may each miss a checkpoint, so they cannot count them.
-    const std::int64_t step = checkpoint.number.value_or(one_rank_ ? 0 : checkpoint.changed_ms);
+    const std::int64_t step =
+        step_in_name(checkpoint.path).value_or(one_rank_ ? 0 : checkpoint.changed_ms);
     const std::int64_t least = ticket_ ? ticket_->step() + 1 : 0;
     ticket_ = publisher_.publish(step >= least ? step : one_rank_ ? least : checkpoint.changed_ms);
     return true;
   }
 
-  std::filesystem::path root_;
-  Seconds settle_time_;
+  bool watches_;
   bool one_rank_;
   /// First, so that it checks the options.
   Publisher publisher_;
-  Candidate served_;
+  Watch watch_;
   Slices slices_;
   std::optional<Ticket> ticket_;
-  std::vector<FileStamp> seen_;
-  std::optional<Clock::time_point> settles_at_;
+  std::uint64_t digest_ = 0;
 };
 
 CheckpointPublisher::CheckpointPublisher(const std::string& address,

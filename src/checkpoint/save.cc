@@ -85,6 +85,9 @@ SavedCheckpoint write(std::vector<StoredTensor> tensors, const Slices& slices,
   }
   std::ignore = meeting.hear_all();
   std::error_code error;
+  if (const fs::file_status earlier = fs::status(saved.file, error); !error) {
+    fs::permissions(draft, earlier.permissions(), error);
+  }
   fs::rename(draft, saved.file, error);
   if (error) fail<CheckpointError>("cannot replace {}: {}", saved.file.string(), error.message());
   File(folder, O_RDONLY | O_DIRECTORY).flush();

@@ -1,95 +1,143 @@
 #include "checkpoint/watch.h"
 
-#include <fcntl.h>
-#include <sys/stat.h>
-
 #include <algorithm>
-#include <charconv>
-#include <map>
-#include <set>
+#include <thread>
 
 #include "base/failure.h"
-#include "checkpoint/file.h"
+#include "base/log.h"
 
 namespace weightwire {
 namespace {
 
 namespace fs = std::filesystem;
 
-std::int64_t nanoseconds(const timespec& time) {
-  return time.tv_sec * 1'000'000'000 + time.tv_nsec;
-}
-
-struct stat status_of(const fs::path& file) {
-  struct stat status{};
-  stat(file.c_str(), &status);  // one that has gone has a stamp of zeros
-  return status;
-}
-
-FileStamp stamp_of(const fs::path& file) {
-  const struct stat status = status_of(file);
-  return {file, status.st_ino, status.st_size, nanoseconds(status.st_mtim)};
-}
-
-Candidate examine(const fs::path& path, std::optional<std::int64_t> number) {
-  Candidate found{path, number, list_checkpoint(path)};
-  if (found.tensors.empty()) fail<CheckpointError>("{} holds no tensors", path.string());
-  std::set<fs::path> files;
-  for (const StoredTensor& stored : found.tensors) files.insert(stored.file);
-  for (const fs::path& file : files) {
-    found.stamps.push_back(stamp_of(file));
-    found.changed_ms = std::max(found.changed_ms, nanoseconds(status_of(file).st_ctim) / 1'000'000);
-    if (File(file, O_RDONLY).has_writer()) {
-      fail<CheckpointError>("{} is still being written", file.string());
-    }
-  }
-  // Again, so that the stamps vouch for the headers too.
-  found.tensors = list_checkpoint(path);
-  return found;
-}
-
-std::optional<std::int64_t> number_in(const std::string& name) {
-  if (name.starts_with('.') || name.starts_with("tmp")) return std::nullopt;
-  std::int64_t number = 0;
-  const char* digits = name.data() + (name.find_last_not_of("0123456789") + 1);
-  if (std::from_chars(digits, name.data() + name.size(), number).ec != std::errc()) {
-    return std::nullopt;
-  }
-  return number;
+void require_same_tensors(const Candidate& served, const Candidate& next) {
+  const auto [was, is] = std::ranges::mismatch(served.tensors, next.tensors, {},
+                                               &StoredTensor::tensor, &StoredTensor::tensor);
+  if (was == served.tensors.end() && is == next.tensors.end()) return;
+  const auto describe = [](auto at, const Candidate& in) {
+    return at == in.tensors.end() ? "no more tensors"
+                                  : fmt::format("'{}' {}", at->tensor.name, at->tensor.kind());
+  };
+  fail<CheckpointError>(
+      "{} is of another model: it has {} where the one being served has {}; publish it anew",
+      next.path.string(), describe(is, next), describe(was, served));
 }
 
 }  // namespace
 
-bool Candidate::is_unchanged() const {
-  return std::ranges::all_of(stamps,
-                             [](const FileStamp& stamp) { return stamp == stamp_of(stamp.file); });
+Watch::Watch(fs::path root, const CheckpointOptions& options)
+    : root_(std::move(root)), options_(options), served_(first()) {
+  set_served(served_);
 }
 
-bool Candidate::shares_a_file_with(const Candidate& earlier) const {
-  return std::ranges::find_first_of(stamps, earlier.stamps) != stamps.end();
-}
-
-Candidate newest_checkpoint(const fs::path& root) {
-  std::multimap<std::int64_t, fs::path, std::greater<>> numbered;
+// Best first: numbered folders from the highest, and before them the root's own files if those are
+// newer.
+std::vector<fs::path> Watch::places() const {
+  std::vector<fs::path> found;
+  std::int64_t own_written_ns = 0;
   std::error_code error;
-  for (fs::directory_iterator entry(root, error); !error && entry != fs::directory_iterator();
+  for (fs::directory_iterator entry(root_, error); !error && entry != fs::directory_iterator();
        entry.increment(error)) {
-    if (entry->path().extension() == ".safetensors") return examine(root, {});
-    const std::optional<std::int64_t> number = number_in(entry->path().filename().string());
-    if (std::error_code ignored; number && entry->is_directory(ignored)) {
-      numbered.emplace(*number, entry->path());
+    const fs::path& path = entry->path();
+    if (path.extension() == ".safetensors" && !path.filename().string().starts_with('.')) {
+      own_written_ns = std::max(own_written_ns, FileStamp(path).modified_ns + 1);
+    }
+    if (std::error_code ignored; step_in_name(path) && entry->is_directory(ignored)) {
+      found.push_back(path);
     }
   }
-  std::optional<Failure> first_problem;
-  for (const auto& [number, folder] : numbered) {
+  std::ranges::sort(found, std::greater(), step_in_name);
+  if (found.empty() || own_written_ns > FileStamp(found.front()).modified_ns) {
+    found.insert(found.begin(), root_);
+  } else if (own_written_ns != 0 && folder_written_ns_ == 0) {
+    found.push_back(root_);
+  }
+  return found;
+}
+
+Candidate Watch::examine(const fs::path& place) const {
+  Candidate found(place);
+  if (options_.watch && place == root_) found.require_sealed();
+  return found;
+}
+
+Candidate Watch::first() const {
+  std::vector<std::string> problems;
+  for (const fs::path& place : places()) {
     try {
-      return examine(folder, number);
-    } catch (const CheckpointError&) {
-      if (!first_problem) first_problem = current_failure();
+      Candidate found = examine(place);
+      if (options_.watch) {
+        std::this_thread::sleep_for(options_.settle_time);
+        if (examine(place).stamps != found.stamps) {
+          fail<CheckpointError>("{} is still being written", place.string());
+        }
+      }
+      for (const std::string& problem : problems) {
+        log(LogLevel::kWarning, "skipping a checkpoint: {}", problem);
+      }
+      return found;
+    } catch (const CheckpointError& error) {
+      problems.emplace_back(error.what());
     }
   }
-  if (first_problem) throw_failure(*first_problem);
-  return examine(root, {});
+  throw CheckpointError(problems.front());
+}
+
+void Watch::set_served(Candidate checkpoint) {
+  served_ = std::move(checkpoint);
+  if (served_.path == root_) return;
+  number_ = step_in_name(served_.path);
+  folder_written_ns_ = FileStamp(served_.path).modified_ns;
+}
+
+std::optional<Candidate> Watch::find_later(std::vector<std::string>& problems) {
+  for (const fs::path& place : places()) {
+    if (place == served_.path && served_.is_unchanged()) {
+      if (place == root_) break;
+      continue;
+    }
+    if (place != root_ && step_in_name(place) <= number_) {
+      if (place == served_.path || FileStamp(place).modified_ns > folder_written_ns_) {
+        problems.push_back(
+            fmt::format("{} is new, but step {} has been served; to go back, publish anew",
+                        place.string(), *number_));
+      }
+      continue;
+    }
+    try {
+      Candidate found = examine(place);
+      require_same_tensors(served_, found);
+      return found;
+    } catch (const CheckpointError& error) {
+      problems.emplace_back(error.what());
+      if (place == root_) break;
+    }
+  }
+  return std::nullopt;
+}
+
+void Watch::report_lasting(const std::vector<std::string>& problems) {
+  std::erase_if(problems_,
+                [&](const auto& entry) { return std::ranges::count(problems, entry.first) == 0; });
+  for (const std::string& problem : problems) {
+    std::optional<Clock::time_point>& due =
+        problems_.try_emplace(problem, deadline_after(3 * options_.settle_time)).first->second;
+    if (!due || Clock::now() < *due) continue;
+    due.reset();
+    log(LogLevel::kWarning, "skipping a checkpoint: {}", problem);
+  }
+}
+
+std::optional<Candidate> Watch::next() {
+  std::vector<std::string> problems;
+  std::optional<Candidate> found = find_later(problems);
+  report_lasting(problems);
+  if (!found) return std::nullopt;
+  if (std::exchange(seen_, found->stamps) != found->stamps) {
+    settles_at_ = deadline_after(options_.settle_time);
+  }
+  return Clock::now() < settles_at_ ? std::nullopt : found;
 }
 
 }  // namespace weightwire

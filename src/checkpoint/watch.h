@@ -1,42 +1,44 @@
-// Finds the newest complete checkpoint under a path.
+// Picks the checkpoints to serve under one path, and logs why it passes over others.
 #pragma once
 
-#include <cstdint>
-#include <filesystem>
+#include <map>
 #include <optional>
+#include <string>
 #include <vector>
 
-#include "checkpoint/safetensors.h"
+#include "base/units.h"
+#include "checkpoint/candidate.h"
+#include "weightwire/checkpoint.h"
 
 namespace weightwire {
 
-/// Changes whenever its file is written or replaced.
-struct FileStamp {
-  std::filesystem::path file;
-  std::uint64_t inode = 0;
-  std::int64_t bytes = 0;
-  std::int64_t modified_ns = 0;
+class Watch {
+ public:
+  /// Finds the first. Throws CheckpointError, with the reason why there is none.
+  Watch(std::filesystem::path root, const CheckpointOptions& options);
 
-  friend bool operator==(const FileStamp&, const FileStamp&) = default;
+  [[nodiscard]] const Candidate& served() const { return served_; }
+  /// A later checkpoint with the same tensors, which has stayed unchanged for long enough.
+  std::optional<Candidate> next();
+  void set_served(Candidate checkpoint);
+
+ private:
+  [[nodiscard]] std::vector<std::filesystem::path> places() const;
+  [[nodiscard]] Candidate examine(const std::filesystem::path& place) const;
+  [[nodiscard]] Candidate first() const;
+  std::optional<Candidate> find_later(std::vector<std::string>& problems);
+  void report_lasting(const std::vector<std::string>& problems);
+
+  std::filesystem::path root_;
+  CheckpointOptions options_;
+  /// Of the last numbered folder that was served.
+  std::optional<std::int64_t> number_;
+  std::int64_t folder_written_ns_ = 0;
+  Candidate served_;
+  std::vector<FileStamp> seen_;
+  Clock::time_point settles_at_;
+  /// When to log each. Most are of a checkpoint that is being written, and pass before then.
+  std::map<std::string, std::optional<Clock::time_point>> problems_;
 };
-
-/// A checkpoint that has all of its bytes, and that no process here is writing.
-struct Candidate {
-  std::filesystem::path path;
-  /// The number that its folder's name ends in, if it is one of several.
-  std::optional<std::int64_t> number;
-  std::vector<StoredTensor> tensors;
-  std::vector<FileStamp> stamps = {};
-  /// When the last of its files was changed or moved.
-  std::int64_t changed_ms = 0;
-
-  [[nodiscard]] bool is_unchanged() const;
-  /// A checkpoint that is overwritten file by file looks whole all the while.
-  [[nodiscard]] bool shares_a_file_with(const Candidate& earlier) const;
-};
-
-/// `root` itself if it is a checkpoint, and otherwise the last complete one of its numbered
-/// folders. Throws CheckpointError, with the reason why there is none.
-Candidate newest_checkpoint(const std::filesystem::path& root);
 
 }  // namespace weightwire

@@ -2,6 +2,7 @@
 #include <csignal>
 #include <iostream>
 
+#include <limits>
 #include <memory>
 #include <thread>
 
@@ -52,7 +53,7 @@ class StopSignals {
 struct Publishing {
   std::string path;
   std::string address = kUsualAddress;
-  bool watch = false;
+
   PublisherOptions options;
   CheckpointOptions as;
 };
@@ -63,7 +64,7 @@ CheckpointPublisher open_first(const Publishing& job) {
       return {job.address, job.path, job.options, job.as};
     } catch (const CheckpointError& error) {
       if (std::error_code ignored;
-          !job.watch || !std::filesystem::is_directory(job.path, ignored)) {
+          !job.as.watch || !std::filesystem::is_directory(job.path, ignored)) {
         throw;
       }
       if (std::exchange(reported, error.what()) != error.what()) {
@@ -73,50 +74,58 @@ CheckpointPublisher open_first(const Publishing& job) {
   }
 }
 
-// Empty while another rank has not published it.
-std::optional<Version> committed(const Ticket& ticket) {
+// False while another rank has not published it. Throws if it is refused.
+bool is_committed(const Ticket& ticket, Seconds timeout) {
   try {
-    return ticket.wait(Stage::kCommitted, Seconds(0)).version;
+    ticket.wait(Stage::kCommitted, timeout);
+    return true;
   } catch (const TimeoutError&) {
-    return std::nullopt;
+    return false;
+  } catch (const NonFiniteError& error) {
+    fail<NonFiniteError>("{}; if it is a mask, give --allow-nonfinite", error.what());
+  }
+}
+
+// A wait that cannot succeed throws what has stopped the publisher, if anything has.
+void require_running(const Ticket& committed) {
+  try {
+    committed.wait(Stage::kLive, Seconds(0), std::numeric_limits<int>::max());
+  } catch (const TimeoutError&) {
+    return;
   }
 }
 
 void publish(const Publishing& job, const Print& print) {
   CheckpointPublisher publisher = open_first(job);
-  const auto serving = [&] {
-    return fmt::format("serving {} as step {}", publisher.current().string(),
-                       publisher.ticket().step());
+  const auto step = [&] {
+    return fmt::format("{} as step {}", publisher.current().string(), publisher.ticket().step());
   };
   // Other ranks need the address before they can start.
-  if (job.options.world_size == 1) publisher.ticket().wait(Stage::kCommitted, Seconds(600));
+  bool undecided =
+      job.options.world_size > 1 || job.as.watch || !is_committed(publisher.ticket(), Seconds(600));
   const StopSignals stop;
   print({{{"address", publisher.address()},
           {"checkpoint", publisher.current().string()},
           {"step", publisher.ticket().step()}},
-         fmt::format("{} at {}; Ctrl-C stops\n", serving(), publisher.address())});
+         fmt::format("publishing {} at {}; Ctrl-C stops\n", step(), publisher.address())});
 
-  bool first = true;
-  for (bool open = true; !stop.come_soon();) {
+  std::optional<Ticket> committed;
+  if (!undecided) committed = publisher.ticket();
+  while (!stop.come_soon()) {
+    if (committed) require_running(*committed);
+    undecided |= job.as.watch && publisher.poll();
     try {
-      if (job.watch && publisher.poll()) {
-        first = false;
-        open = true;
-      }
-      if (open && committed(publisher.ticket())) {
-        open = false;
-        if (!first) std::cerr << serving() << '\n';
-      }
+      if (!undecided || !is_committed(publisher.ticket(), Seconds(0))) continue;
+      committed = publisher.ticket();
+      std::cerr << "serving " << step() << '\n';
     } catch (const Error& error) {
       const ErrorKind kind = current_failure().kind;
-      const bool of_one_checkpoint =
-          kind == ErrorKind::kCheckpoint ||
-          (!first && (kind == ErrorKind::kNonFinite || kind == ErrorKind::kUsage ||
-                      kind == ErrorKind::kDivergence));
-      if (!of_one_checkpoint) throw;
-      open = false;
+      const bool refused = kind == ErrorKind::kNonFinite || kind == ErrorKind::kUsage ||
+                           kind == ErrorKind::kDivergence;
+      if (!refused || !job.as.watch) throw;
       std::cerr << "weightwire: " << error.what() << '\n';
     }
+    undecided = false;
   }
 }
 
@@ -140,7 +149,7 @@ Command add_publish(CLI::App& program) {
   app->add_option("--address", job->address, "Where rank 0 listens")
       ->type_name("HOST:PORT")
       ->capture_default_str();
-  app->add_flag("--watch", job->watch, "Also serve each later checkpoint, once it is complete");
+  app->add_flag("--watch", job->as.watch, "Also serve each later checkpoint, once it is complete");
   app->add_option_function<std::string>(
          "--serve-as",
          [job](const std::string& name) {
@@ -165,14 +174,16 @@ Command add_save(CLI::App& program) {
   app->add_option("--at-least", job->at_least, "Wait for this step, or a later one")
       ->type_name("STEP")
       ->check(CLI::NonNegativeNumber);
-  app->add_option("--timeout", job->timeout, "For each wait")
-      ->type_name("SECONDS")
-      ->capture_default_str()
-      ->check(CLI::PositiveNumber);
+  const CLI::Option* timeout_flag =
+      app->add_option("--timeout", job->timeout,
+                      "For each wait; without it or --at-least, 10 s to connect")
+          ->type_name("SECONDS")
+          ->capture_default_str()
+          ->check(CLI::PositiveNumber);
   add_peer_flags(app, job->options);
-  return {app, [job](const Print& print) {
+  return {app, [job, timeout_flag](const Print& print) {
             const Seconds timeout(job->timeout);
-            job->options.connect_timeout = std::min(job->options.connect_timeout, timeout);
+            if (*timeout_flag || job->at_least) job->options.connect_timeout = timeout;
             const SavedCheckpoint saved =
                 save_checkpoint(job->address, job->folder, job->options, timeout, job->at_least);
             print({{{"file", saved.file.string()},

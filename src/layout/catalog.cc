@@ -333,7 +333,9 @@ void Catalog::route_tensor(const Entry& entry, const Layout& sink,
 std::vector<LogicalTensor> Catalog::tensors() const {
   std::vector<LogicalTensor> tensors;
   tensors.reserve(entries_.size());
-  for (const Entry& entry : entries_) tensors.push_back(entry.tensor);
+  for (const Entry& entry : entries_) {
+    if (entry.tensor.name != kCheckpointDigest) tensors.push_back(entry.tensor);
+  }
   return tensors;
 }
 
@@ -349,6 +351,10 @@ std::string Catalog::find_divergence(const std::vector<Fingerprints>& ranks) con
     for (const Box& box : entry.boxes) {
       for (const Holder& other : box.holders.subspan(1)) {
         if (sum_of(other) == sum_of(box.holders.front())) continue;
+        if (entry.tensor.name == kCheckpointDigest) {
+          return fmt::format("ranks {} and {} have read different checkpoints",
+                             box.holders.front().source, other.source);
+        }
         return fmt::format(
             "'{}' {} differs between trainer ranks {} and {}; bring their copies into step, or "
             "declare "
@@ -362,7 +368,7 @@ std::string Catalog::find_divergence(const std::vector<Fingerprints>& ranks) con
 }
 
 std::vector<std::string> Catalog::undeclared_by(const std::vector<const Layout*>& ranks) const {
-  std::unordered_set<std::string_view> declared;
+  std::unordered_set<std::string_view> declared = {kCheckpointDigest};
   for (const Layout* rank : ranks) {
     for (const LogicalTensor& tensor : rank->tensors) declared.insert(tensor.name);
   }

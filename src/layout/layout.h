@@ -16,6 +16,9 @@ constexpr std::int64_t kMaxTensorElements = std::int64_t{1} << 48;
 /// Piece numbers are 32 bits wide, and CUDA's grids stop here.
 constexpr std::int64_t kMaxPieces = (std::int64_t{1} << 31) - 1;
 
+/// A tensor that trainer ranks only compare with each other. Engines are not told of it.
+constexpr std::string_view kCheckpointDigest = "weightwire.checkpoint";
+
 struct LogicalTensor {
   std::string name;
   Shape shape;

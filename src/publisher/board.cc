@@ -103,8 +103,8 @@ Outcome Board::wait(const Step& step, Stage until, Seconds timeout,
   });
   if (refused()) {
     throw_failure({static_cast<ErrorKind>(step.verdict->kind),
-                   fmt::format("step {} was refused, and engines keep the version before: {}",
-                               step.step, step.verdict->problem)});
+                   fmt::format("step {} was refused, and no engine will serve it: {}", step.step,
+                               step.verdict->problem)});
   }
   if (has_reached(step, until, min_replicas)) return outcome_of(step);
   if (failure_) throw_failure(*failure_);

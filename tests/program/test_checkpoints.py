@@ -52,6 +52,12 @@ def write_model(folder, step):
     return folder
 
 
+def write_index(folder):
+    shards = {name: file.name for file in folder.glob("*.safetensors") for name in tensors_in(file)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    return folder
+
+
 class Checkpoints(Case):
     def publish(self, folder, *flags, ranks=1):
         address = "127.0.0.1:0"
@@ -61,6 +67,8 @@ class Checkpoints(Case):
                 "--rank", rank, "--world-size", ranks, **PIPES,
             )  # fmt: skip
             address = json.loads(self.publisher.stdout.readline())["address"]
+            if rank == 0:
+                self.first_rank = self.publisher
         return address
 
     def start_save(self, folder, address, *flags):
@@ -124,13 +132,53 @@ class Checkpoints(Case):
         self.assertEqual(tensors_in(self.save(address, "--at-least", 12)), model_at(12))
 
     def test_watch_never_mixes_two_checkpoints_in_one_folder(self):
-        folder = write_model(self.folder(), 0)
+        folder = write_index(write_model(self.folder(), 0))
         address = self.publish(folder, "--watch")
-        write_shard(folder, 1, 0)
-        self.wait_for_line("only some files")
+        write_model(folder, 1)
+        write_shard(folder, 2, 0)
+        self.wait_for_line("may be a mix")
         self.assertEqual(tensors_in(self.save(address)), model_at(0))
-        write_shard(folder, 1, 1)
-        self.assertEqual(tensors_in(self.save(address, "--at-least", 1)), model_at(1))
+        write_shard(folder, 2, 1)
+        write_index(folder)
+        self.assertEqual(tensors_in(self.save(address, "--at-least", 1)), model_at(2))
+
+    def test_watch_reports_what_it_skips_and_goes_on(self):
+        root = self.folder()
+        (root / "step_5").mkdir()
+        nan = {**model_at(5), "q_scale_inv": ("F32", [2, 1], b"\xff" * 8)}
+        (root / "step_5" / "model.safetensors").write_bytes(safetensors_bytes(nan))
+        address = self.publish(root, "--watch")
+        self.wait_for_line("--allow-nonfinite")
+        (root / "step_90").mkdir()
+        (root / "step_90" / "model.safetensors").write_text("version https://git-lfs")
+        self.wait_for_line("Git LFS pointer")
+        write_model(root / "step_6", 6)
+        self.assertEqual(tensors_in(self.save(address, "--at-least", 6)), model_at(6))
+        write_model(root / "step_2", 2)
+        self.wait_for_line("step 6 has been served")
+
+    def test_ranks_end_together_and_refuse_different_checkpoints(self):
+        one, other = write_model(self.folder("step_5"), 1), write_model(self.folder("step_5"), 2)
+        first = self.start(
+            PROGRAM,
+            "publish",
+            one,
+            "--address",
+            "127.0.0.1:0",
+            "--world-size",
+            2,
+            "--json",
+            **PIPES,
+        )
+        address = json.loads(first.stdout.readline())["address"]
+        second = run("publish", other, "--address", address, "--world-size", 2, "--rank", 1)
+        self.assertEqual((first.wait(LONG), second.returncode), (1, 1))
+        self.assertIn("different checkpoints", first.stderr.read())
+
+        self.publish(one, ranks=2)
+        self.wait_for_line("serving")
+        self.first_rank.kill()
+        self.assertEqual(self.publisher.wait(LONG), 1)
 
     def test_a_killed_save_leaves_the_earlier_checkpoint(self):
         source, target = self.folder(), self.folder()

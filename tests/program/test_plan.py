@@ -35,7 +35,16 @@ class Plan(Case):
         self.assertIn("4 trainer ranks (pp=2,fsdp=2) to 1 replica of 4 ranks", done.stdout)
 
     def test_bad_layouts_are_named(self):
-        for layout in ("0", "two", "tp=2,tp=2", "fsdp=4,ep=3", "cp=2", "fsdp=9999", "2x"):
+        for layout in (
+            "0",
+            "two",
+            "tp=2,tp=2",
+            "fsdp=4,ep=3",
+            "cp=2",
+            "fsdp=1,ep=4",
+            "fsdp=9999",
+            "2x",
+        ):
             with self.subTest(layout):
                 self.assert_refused(["plan", "--trainers", layout], "--trainers", status=2)
         self.assert_refused(["plan", "--engines", "dp=2"], "'dp'", status=2)

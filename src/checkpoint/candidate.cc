@@ -1,0 +1,100 @@
+#include "checkpoint/candidate.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <set>
+
+#include "base/failure.h"
+#include "checkpoint/file.h"
+
+namespace weightwire {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::int64_t nanoseconds(const timespec& time) {
+  return time.tv_sec * 1'000'000'000 + time.tv_nsec;
+}
+
+struct stat status_of(const fs::path& file) {
+  struct stat status{};
+  stat(file.c_str(), &status);
+  return status;
+}
+
+}  // namespace
+
+FileStamp::FileStamp(fs::path path) : file(std::move(path)) {
+  const struct stat status = status_of(file);
+  inode = status.st_ino;
+  bytes = status.st_size;
+  modified_ns = nanoseconds(status.st_mtim);
+}
+
+Candidate::Candidate(fs::path where) : path(std::move(where)) {
+  std::set<fs::path> files;
+  for (const StoredTensor& stored : list_checkpoint(path)) files.insert(stored.file);
+  if (files.empty()) fail<CheckpointError>("{} holds no tensors", path.string());
+  for (const fs::path& file : files) {
+    stamps.emplace_back(file);
+    changed_ms = std::max(changed_ms, nanoseconds(status_of(file).st_ctim) / 1'000'000);
+    if (File(file, O_RDONLY).has_writer()) {
+      fail<CheckpointError>("{} is still being written", file.string());
+    }
+  }
+  // Again, so that the stamps vouch for the headers too.
+  tensors = list_checkpoint(path);
+}
+
+void Candidate::require_sealed() {
+  if (stamps.size() == 1) return;
+  const FileStamp index(path.extension() == ".json" ? path : path / "model.safetensors.index.json");
+  if (index.modified_ns < std::ranges::max(stamps, {}, &FileStamp::modified_ns).modified_ns) {
+    fail<CheckpointError>(
+        "{} may be a mix of two checkpoints; write or touch {} after all shards, or use numbered "
+        "folders",
+        path.string(), index.file.filename().string());
+  }
+  stamps.push_back(index);
+}
+
+bool Candidate::is_unchanged() const {
+  return std::ranges::all_of(stamps,
+                             [](const FileStamp& stamp) { return stamp == FileStamp(stamp.file); });
+}
+
+std::uint64_t Candidate::digest() const {
+  std::uint64_t sum = 0;
+  for (const StoredTensor& stored : tensors) {
+    std::array<std::uint64_t, 512> sample{};
+    const std::size_t bytes = std::min<std::size_t>(stored.bytes, sizeof sample);
+    File(stored.file, O_RDONLY)
+        .read(stored.offset + (stored.bytes - bytes) / 2,
+              std::as_writable_bytes(std::span(sample)).first(bytes));
+    for (const std::uint64_t word : sample) sum = mix(sum ^ word);
+  }
+  return sum;
+}
+
+std::optional<std::int64_t> step_in_name(const fs::path& folder) {
+  const std::string name =
+      (folder.has_filename() ? folder : folder.parent_path()).filename().string();
+  const std::size_t digits = name.find_last_not_of("0123456789") + 1;
+  const std::string_view prefix = std::string_view(name).substr(0, digits);
+  bool known = prefix.empty() || prefix == "v";
+  for (const char* word : {"step", "checkpoint", "ckpt", "iter", "epoch", "version"}) {
+    known |= prefix.find(word) != std::string_view::npos;
+  }
+  std::int64_t step = 0;
+  if (!known || name.starts_with('.') || name.starts_with("tmp") ||
+      std::from_chars(&name[digits], name.data() + name.size(), step).ec != std::errc()) {
+    return std::nullopt;
+  }
+  return step;
+}
+
+}  // namespace weightwire
