@@ -15,6 +15,9 @@ if(WEIGHTWIRE_WERROR)
 endif()
 if(WEIGHTWIRE_SANITIZE)
   list(APPEND host_flags -fsanitize=${WEIGHTWIRE_SANITIZE} -fno-sanitize-recover=all -g1)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    list(APPEND host_flags -Wno-tsan)  # about Asio's fences
+  endif()
   add_link_options(-fsanitize=${WEIGHTWIRE_SANITIZE})
 endif()
 target_compile_options(weightwire_flags INTERFACE

@@ -19,11 +19,14 @@
 namespace weightwire::test {
 namespace {
 
+Model first_model(Random& random) {
+  return {{"w", {400, 1000}, DType::kBFloat16, random}, {"norm", {1000}, DType::kFloat32, random}};
+}
+
 // The same in every process.
 Model model_at(std::int64_t step, int seed = 0) {
   Random random(seed);
-  Model model = {{"w", {400, 1000}, DType::kBFloat16, random},
-                 {"norm", {1000}, DType::kFloat32, random}};
+  Model model = first_model(random);
   for (std::int64_t i = 0; i < step; ++i) model[0].change(0.02, random);
   return model;
 }
@@ -133,6 +136,7 @@ TEST_P(Faults, AStoppedOrKilledEngineHoldsUpNoOther) {
                   {.transport = GetParam(),
                    .device_budget = 1700 * kKiB,
                    .threads = 1,
+                   .peer_timeout = 10 * kLong,
                    .laggard_timeout = 100ms});
   Engine healthy(model_, trainer.publisher.address());
   Child stopped("engine", {GetParam(), trainer.publisher.address()});
@@ -146,8 +150,10 @@ TEST_P(Faults, AStoppedOrKilledEngineHoldsUpNoOther) {
   set_log_sink([&](LogLevel, std::string_view message) {
     waits += message.find("slow replica") != std::string::npos ? 1 : 0;
   });
+  Random random(0);
+  model_ = first_model(random);
   for (int step = 1; step <= 40; ++step) {
-    model_ = model_at(step);
+    model_[0].change(0.02, random);
     trainer.publish(step).wait(Stage::kStaged, kLong, 1);
     healthy.install_step(step);
   }

@@ -31,6 +31,11 @@ ssize_t __wrap_recv(int socket, void* buffer, std::size_t bytes, int flags) {
   return count;
 }
 
+// libstdc++ counts an exception's owners in code that ThreadSanitizer cannot see.
+__attribute__((visibility("default"))) const char* __tsan_default_suppressions() {
+  return "race:exception_ptr::_M_release\n";
+}
+
 void* __wrap__Znwm(std::size_t bytes) {
   ++allocated;
   return __real__Znwm(bytes);
