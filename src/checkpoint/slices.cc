@@ -47,8 +47,8 @@ template <class Transfer>
 void Slices::transfer(const std::vector<StoredTensor>& stored, const Transfer& transfer) const {
   constexpr std::size_t kMostAtOnce = 16 * kMiB;
   struct Task {
-    const StoredTensor* stored;
-    std::uint64_t at;
+    const StoredTensor* stored = nullptr;
+    std::uint64_t at = 0;
     std::span<std::byte> bytes;
   };
   std::unordered_map<std::string_view, const StoredTensor*> by_name;

@@ -75,9 +75,9 @@ class Catalog {
 
  private:
   struct Holder {
-    std::uint32_t source;
-    std::uint32_t slab;
-    std::uint32_t storage;
+    std::uint32_t source = 0;
+    std::uint32_t slab = 0;
+    std::uint32_t storage = 0;
     /// Its place in its rank's shared_slabs().
     std::uint32_t shared = 0;
   };
