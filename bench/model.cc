@@ -46,7 +46,7 @@ Model::Model(const Options& options) {
   }
   for (ModelTensor& each : tensors_) {
     LogicalTensor& tensor = each.tensor;
-    tensor.experts = tensor.shape.size() == 3 && tensor.name.find("experts") != std::string::npos;
+    tensor.experts = is_named_as_experts(tensor);
     each.layer = number_after(tensor.name, {"layers.", "layer.", "blocks.", "h."});
     if (!tensor.experts) each.expert = number_after(tensor.name, {"experts."});
     each.tp_dimension = tp_dimension_of(tensor);
@@ -127,8 +127,7 @@ void Model::read_checkpoint(const std::string& path) {
   for (const StoredTensor& stored : list_checkpoint(path)) {
     ModelTensor& added =
         tensors_.emplace_back(ModelTensor{.tensor = stored.tensor, .stored = stored});
-    const bool is_scale =
-        stored.tensor.name.ends_with("_scale") || stored.tensor.name.ends_with("_scale_inv");
+    const bool is_scale = is_named_as_scales(stored.tensor);
     if (!is_scale &&
         (stored.tensor.dtype == DType::kFloat32 || stored.tensor.dtype == DType::kFloat16)) {
       added.tensor.dtype = DType::kBFloat16;

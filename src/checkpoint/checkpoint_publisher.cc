@@ -12,12 +12,12 @@ namespace {
 
 PublishAs declaration_of(const Slices::Slice& slice, const CheckpointOptions& options) {
   const LogicalTensor& whole = slice.whole;
-  const bool is_scale = whole.name.ends_with("_scale") || whole.name.ends_with("_scale_inv");
+  const bool is_scale = is_named_as_scales(whole);
   return {.global_shape = whole.shape,
           .offset = slice.offset,
           .serve_as = whole.dtype == DType::kFloat32 && !is_scale ? options.serve_as : std::nullopt,
           .allow_nonfinite = options.allow_nonfinite,
-          .experts = whole.shape.size() == 3 && whole.name.find("experts") != std::string::npos};
+          .experts = is_named_as_experts(whole)};
 }
 
 }  // namespace

@@ -224,6 +224,14 @@ std::vector<StoredTensor> list_checkpoint(const fs::path& path) {
   return tensors;
 }
 
+bool is_named_as_scales(const LogicalTensor& tensor) {
+  return tensor.name.ends_with("_scale") || tensor.name.ends_with("_scale_inv");
+}
+
+bool is_named_as_experts(const LogicalTensor& tensor) {
+  return tensor.shape.size() == 3 && tensor.name.find("experts") != std::string::npos;
+}
+
 std::string lay_out_safetensors(std::vector<StoredTensor>& tensors, const Version& version) {
   // Widest first, so that every tensor is aligned.
   std::ranges::stable_sort(tensors, std::greater(), [](const StoredTensor& stored) {

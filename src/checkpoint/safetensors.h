@@ -30,6 +30,10 @@ std::vector<StoredTensor> parse_safetensors_header(std::string_view header,
                                                    const std::filesystem::path& file,
                                                    std::uint64_t file_bytes);
 
+/// What the usual names in checkpoints say of a tensor.
+bool is_named_as_scales(const LogicalTensor& tensor);
+bool is_named_as_experts(const LogicalTensor& tensor);
+
 /// All that comes before the data in a file of `tensors`, whose places it sets. Throws
 /// CheckpointError.
 std::string lay_out_safetensors(std::vector<StoredTensor>& tensors, const Version& version);
