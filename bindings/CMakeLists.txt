@@ -1,4 +1,4 @@
-pybind11_add_module(weightwire_python NO_EXTRAS logs.cc module.cc records.cc)
+pybind11_add_module(weightwire_python NO_EXTRAS logs.cc module.cc records.cc table_watch.cc)
 target_link_libraries(weightwire_python PRIVATE weightwire::weightwire weightwire_flags)
 weightwire_compile_by_folder(weightwire_python 12)
 # Glue: it compiles in far less time, and is no slower.

@@ -5,6 +5,7 @@
 #include "guarded.h"
 #include "logs.h"
 #include "records.h"
+#include "table_watch.h"
 
 namespace weightwire::python {
 namespace {
@@ -99,7 +100,7 @@ std::optional<Enum> as_enum(std::optional<int> number) {
 
 void bind_tensors(py::module_& core) {
   py::list dtypes;
-  for (int i = 0; i <= static_cast<int>(DType::kBool); ++i) {
+  for (int i = 0; i <= static_cast<int>(DType::kFloat6E3M2Packed); ++i) {
     const auto dtype = static_cast<DType>(i);
     dtypes.append(py::make_tuple(text(dtype_name(dtype)), dtype_size(dtype)));
   }
@@ -147,7 +148,7 @@ void bind_publisher(py::module_& core) {
            [](GuardedPublisher& self, const std::string& name, const Tensor& tensor,
               const Shape& global_shape, const Shape& offset, std::optional<int> serve_as,
               bool allow_nonfinite, std::optional<int> scaling, const std::string& scale_name,
-              bool experts, const std::optional<Tensor>& lent) {
+              bool experts, const std::optional<Tensor>& lent, std::optional<int> also_serve_as) {
              const PublishAs as{global_shape,
                                 offset,
                                 as_enum<DType>(serve_as),
@@ -155,7 +156,8 @@ void bind_publisher(py::module_& core) {
                                 as_enum<Scaling>(scaling),
                                 scale_name,
                                 experts,
-                                lent};
+                                lent,
+                                as_enum<DType>(also_serve_as)};
              self.write_briefly([&](Publisher& it) { it.add(name, tensor, as); });
            })
       .def("start", &GuardedPublisher::start)
@@ -335,6 +337,11 @@ void bind_subscriber(py::module_& core) {
            [](Self& self, Seconds timeout) {
              return record(self.read([&](const Subscriber& it) { return it.verify(timeout); }));
            })
+      .def("compare_with_checkpoint",
+           [](Self& self, const std::string& path) {
+             return record(
+                 self.write([&](Subscriber& it) { return it.compare_with_checkpoint(path); }));
+           })
       .def("wait_ready",
            [](Self& self, Seconds timeout) {
              return record(self.read([&](const Subscriber& it) { return it.wait_ready(timeout); }));
@@ -359,8 +366,10 @@ void bind_checkpoints(py::module_& core) {
   py::class_<CheckpointPublisher>(core, "CheckpointPublisher")
       .def(py::init([](const std::string& address, const std::string& path,
                        const PublisherOptions& options, std::optional<int> serve_as,
-                       bool allow_nonfinite, bool watch, Seconds settle_time) {
-        const CheckpointOptions as{as_enum<DType>(serve_as), allow_nonfinite, watch, settle_time};
+                       bool allow_nonfinite, bool watch, Seconds settle_time,
+                       const std::vector<std::string>& keep_float32) {
+        const CheckpointOptions as{as_enum<DType>(serve_as), allow_nonfinite, watch, settle_time,
+                                   keep_float32};
         return waiting([&] { return CheckpointPublisher(address, path, options, as); });
       }))
       .def("address", &CheckpointPublisher::address)
@@ -373,6 +382,9 @@ void bind_checkpoints(py::module_& core) {
         self.close();
       });
 
+  core.def("list_checkpoint_tensors", [](const std::string& path) {
+    return record(waiting([&] { return list_checkpoint_tensors(path); }));
+  });
   core.def("save_checkpoint", [](const std::string& address, const std::string& folder,
                                  const SubscriberOptions& options, std::optional<Seconds> timeout,
                                  std::optional<std::int64_t> step, py::handle on_progress) {
@@ -433,4 +445,5 @@ PYBIND11_MODULE(_core, core) {
   bind_checkpoints(core);
   bind_inquiries(core);
   bind_logs(core);
+  bind_table_watch(core);
 }

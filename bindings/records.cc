@@ -95,6 +95,11 @@ void read(py::handle from, Value& value) {
   }
 }
 
+py::object path_of(const std::filesystem::path& file) {
+  return py::module_::import("pathlib").attr("Path")(
+      py::module_::import("os").attr("fsdecode")(py::bytes(file.string())));
+}
+
 template <class Value>
 Value read_as(py::handle from) {
   Value value;
@@ -134,16 +139,26 @@ py::object record(const Outcome& outcome) {
 }
 
 py::object record(const PublishedTensor& tensor) {
-  const auto& [name, shape, dtype] = tensor;
+  const auto& [name, shape, dtype, also] = tensor;
   return record_class("PublishedTensor")(text(name), py::tuple(record(shape)),
-                                         text(dtype_name(dtype)));
+                                         text(dtype_name(dtype)),
+                                         also ? py::object(text(dtype_name(*also))) : py::none());
+}
+
+py::object record(const CheckpointTensor& tensor) {
+  const auto& [name, shape, dtype, file, offset] = tensor;
+  return record_class("CheckpointTensor")(text(name), py::tuple(record(shape)),
+                                          text(dtype_name(dtype)), path_of(file), offset);
+}
+
+py::object record(const Comparison& comparison) {
+  const auto& [different, undeclared, absent] = comparison;
+  return make("Comparison", std::tie(different, undeclared, absent));
 }
 
 py::object record(const SavedCheckpoint& saved) {
   const auto& [version, file, tensors, bytes] = saved;
-  const py::object path = py::module_::import("pathlib").attr("Path")(
-      py::module_::import("os").attr("fsdecode")(py::bytes(file.string())));
-  return record_class("SavedCheckpoint")(record(version), path, tensors, bytes);
+  return record_class("SavedCheckpoint")(record(version), path_of(file), tensors, bytes);
 }
 
 Version version_of(py::handle record) {

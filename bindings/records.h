@@ -39,6 +39,8 @@ py::object record(const Status& status);
 py::object record(const PublisherStats& stats);
 py::object record(const SubscriberStats& stats);
 py::object record(const PublishedTensor& tensor);
+py::object record(const CheckpointTensor& tensor);
+py::object record(const Comparison& comparison);
 py::object record(const SavedCheckpoint& saved);
 py::object record(Stage stage);
 py::object record(State state);

@@ -18,6 +18,7 @@ add_library(weightwire_core OBJECT
   base/cgroup.cc base/changes.cc base/failure.cc base/fork.cc base/interrupt.cc base/log.cc
   base/text.cc base/threads.cc base/units.cc base/version.cc
   layout/catalog.cc layout/dtype.cc layout/footprint.cc layout/layout.cc layout/names.cc
+  layout/narrowed.cc
   layout/overlap_search.cc layout/overlaps.cc layout/routes.cc layout/scales.cc layout/shard.cc layout/shards.cc
   delta/chunk_plan.cc delta/pieces.cc
   device/backend.cc device/cpu_backend.cc device/self_check.cc device/tables.cc
@@ -41,7 +42,8 @@ add_library(weightwire_core OBJECT
   subscriber/staging_memory.cc subscriber/staging_spill.cc subscriber/subscriber.cc subscriber/table_pool.cc
   subscriber/transport_choice.cc subscriber/audit/audit.cc subscriber/relay/client.cc
   subscriber/relay/relay.cc subscriber/relay/server.cc subscriber/relay/stock.cc
-  checkpoint/candidate.cc checkpoint/checkpoint_publisher.cc checkpoint/file.cc checkpoint/rendezvous.cc
+  checkpoint/candidate.cc checkpoint/checkpoint_publisher.cc checkpoint/comparison.cc
+  checkpoint/file.cc checkpoint/rendezvous.cc checkpoint/roles.cc checkpoint/run_folders.cc
   checkpoint/safetensors.cc checkpoint/save.cc checkpoint/slices.cc checkpoint/watch.cc)
 target_sources(weightwire_core INTERFACE
   $<TARGET_OBJECTS:weightwire_cpu_kernels> $<TARGET_OBJECTS:weightwire_system>)

@@ -6,7 +6,7 @@ whole model in one call. The log goes to `logging.getLogger("weightwire")`.
 """
 
 from weightwire import _core
-from weightwire._checkpoints import CheckpointPublisher, save_checkpoint
+from weightwire._checkpoints import CheckpointPublisher, list_checkpoint_tensors, save_checkpoint
 from weightwire._errors import (
     AuthError,
     CheckpointError,
@@ -25,6 +25,8 @@ from weightwire._inquiries import query_status, query_tensors, to_prometheus
 from weightwire._options import PublishAs, PublisherOptions, SubscriberOptions
 from weightwire._publisher import Publisher, Ticket
 from weightwire._records import (
+    CheckpointTensor,
+    Comparison,
     Expert,
     NamedView,
     Outcome,
@@ -57,6 +59,8 @@ __all__ = [
     "AuthError",
     "CheckpointError",
     "CheckpointPublisher",
+    "CheckpointTensor",
+    "Comparison",
     "ConnectionError",
     "Contents",
     "DeviceError",
@@ -96,6 +100,7 @@ __all__ = [
     "UsageError",
     "Version",
     "built_with",
+    "list_checkpoint_tensors",
     "query_status",
     "query_tensors",
     "save_checkpoint",

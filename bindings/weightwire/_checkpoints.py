@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,7 +21,7 @@ from weightwire._options import (
     sync_seconds,
 )
 from weightwire._publisher import Ticket
-from weightwire._records import SavedCheckpoint, Status
+from weightwire._records import CheckpointTensor, SavedCheckpoint, Status
 from weightwire._subscriber import ProgressCallback, progress_callback
 from weightwire._views import dtype_number
 
@@ -33,9 +33,10 @@ class CheckpointPublisher:
     """Reads and publishes the checkpoint at `path`, from host memory.
 
     That is a file, a folder, or the last complete one of the numbered folders in it. `serve_as`
-    casts the float32 tensors other than scales. With `watch`, `poll` looks for later checkpoints,
-    which count as complete once their files have not changed for `settle_time`. Calls from
-    several threads take turns.
+    casts the float32 tensors. It keeps routers, scales and those that match a shell-style pattern
+    of `keep_float32`, which engines may declare in either dtype. With `watch`, `poll` looks for
+    later checkpoints, which count as complete once their files have not changed for `settle_time`.
+    Calls from several threads take turns.
     """
 
     def __init__(
@@ -47,10 +48,12 @@ class CheckpointPublisher:
         allow_nonfinite: bool = False,
         watch: bool = False,
         settle_time: float = 1,
+        keep_float32: Iterable[str] = (),
         **options: Unpack[PublisherOptions],
     ) -> None:
         _logs.forward()
         self._lock = threading.Lock()
+        patterns = [keep_float32] if isinstance(keep_float32, str) else keep_float32
         self._core = _core.CheckpointPublisher(
             require_text("the address", address),
             os.fsencode(path),
@@ -59,6 +62,7 @@ class CheckpointPublisher:
             allow_nonfinite,
             watch,
             seconds(settle_time),
+            [require_text("a pattern in keep_float32", each) for each in patterns],
         )
         self._close = weakref.finalize(self, _close, self._core, self._lock)
 
@@ -112,6 +116,12 @@ class CheckpointPublisher:
 def _close(core: _core.CheckpointPublisher, lock: threading.Lock) -> None:
     with lock:
         core.close()
+
+
+def list_checkpoint_tensors(path: str | os.PathLike[str]) -> list[CheckpointTensor]:
+    """The tensors of the checkpoint that `CheckpointPublisher` would serve from `path`, by name."""
+    _logs.forward()
+    return _core.list_checkpoint_tensors(os.fsencode(path))
 
 
 def save_checkpoint(

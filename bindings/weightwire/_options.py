@@ -89,6 +89,8 @@ class PublishAs(TypedDict, total=False):
     scale_name: str
     #: The first dimension counts experts, and updates name those that change.
     experts: bool
+    #: For float32: an engine may also declare it as this, bfloat16 or float16, and gets it rounded.
+    also_serve_as: object
 
 
 # help() shows none of a TypedDict's keys.

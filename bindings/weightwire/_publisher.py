@@ -140,6 +140,7 @@ class Publisher(Peer):
             served.get("scale_name") or "",
             bool(served.get("experts")),
             lent.native() if lent else None,
+            dtype_number(f"also_serve_as of {name!r}", served.get("also_serve_as")),
         )
 
     def start(self) -> None:

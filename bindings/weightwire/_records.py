@@ -104,6 +104,31 @@ class PublishedTensor:
     name: str
     shape: tuple[int, ...]
     dtype: str
+    #: The 16-bit dtype in which an engine may declare it too.
+    also_served_as: str | None = None
+
+
+@dataclass(frozen=True)
+class CheckpointTensor:
+    """A tensor of a checkpoint. Its elements are contiguous, from `offset` bytes into `file`."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    file: Path
+    offset: int
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """How an engine's tensors stand to a checkpoint's. Each list is sorted."""
+
+    #: The checkpoint has other bits, another shape or a dtype that no cast explains.
+    different: list[str]
+    #: Tensors that this rank has not declared, and that no update therefore reaches.
+    undeclared: list[str]
+    #: Declared, and not in the checkpoint.
+    absent: list[str]
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Literal
@@ -22,7 +23,15 @@ from weightwire._options import (
     whole_number,
 )
 from weightwire._peer import Peer
-from weightwire._records import Expert, NamedView, State, SubscriberStats, SyncProgress, Version
+from weightwire._records import (
+    Comparison,
+    Expert,
+    NamedView,
+    State,
+    SubscriberStats,
+    SyncProgress,
+    Version,
+)
 from weightwire._views import View, view_of
 
 if TYPE_CHECKING:
@@ -306,6 +315,15 @@ class Subscriber(Peer):
         """
         self._require_in_place("verify()")
         return self._core.verify(seconds(timeout))
+
+    def compare_with_checkpoint(self, path: str | os.PathLike[str]) -> Comparison:
+        """Compares the declared views with a safetensors checkpoint, before or after `start`.
+
+        `verify` reads through the views, and so cannot see a wrong one. This can, if it is called
+        once the engine's own loader has read that checkpoint, and before the first `sync`.
+        """
+        self._require_in_place("compare_with_checkpoint()")
+        return self._core.compare_with_checkpoint(os.fsencode(path))
 
     def ready(self) -> Version | None:
         """The newest version that every rank of this replica can install, and some rank has not."""

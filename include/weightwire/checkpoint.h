@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "weightwire/export.h"
 #include "weightwire/publisher.h"
@@ -16,7 +17,8 @@
 namespace weightwire {
 
 struct CheckpointOptions {
-  /// bfloat16 or float16, for the float32 tensors other than scales. Default: no cast.
+  /// bfloat16 or float16, for the float32 tensors. Default: no cast. Those that models keep in
+  /// float32, such as routers and scales, are served in both dtypes: see PublishAs::also_serve_as.
   std::optional<DType> serve_as = {};
   bool allow_nonfinite = false;
   /// Whether later checkpoints may come, for poll(). The first must then be seen to be complete
@@ -24,7 +26,23 @@ struct CheckpointOptions {
   bool watch = false;
   /// How long a watched checkpoint's files must stay unchanged to count as complete.
   Seconds settle_time{1};
+  /// Shell-style patterns of more tensors that `serve_as` is to keep in float32.
+  std::vector<std::string> keep_float32 = {};
 };
+
+struct CheckpointTensor {
+  std::string name;
+  Shape shape;
+  DType dtype = DType::kBFloat16;
+  /// Its elements are contiguous, from `offset` bytes into `file`.
+  std::filesystem::path file;
+  std::uint64_t offset = 0;
+};
+
+/// The tensors of the checkpoint that a CheckpointPublisher would serve from `path`, by name. It
+/// reads only headers. Throws CheckpointError.
+WEIGHTWIRE_API std::vector<CheckpointTensor> list_checkpoint_tensors(
+    const std::filesystem::path& path);
 
 /// Publishes checkpoints from host memory of its own. Move-only, and for one thread at a time.
 class WEIGHTWIRE_API CheckpointPublisher {

@@ -1,6 +1,7 @@
 // What a trainer publishes, for an engine that matches its own tensors against it.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,8 @@ struct PublishedTensor {
   Shape shape;
   /// As served.
   DType dtype = DType::kBFloat16;
+  /// See PublishAs::also_serve_as.
+  std::optional<DType> also_served_as = {};
 };
 
 /// Asks the trainer at `address`, without joining it. It dials as Subscriber::start() does with

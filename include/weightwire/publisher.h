@@ -104,6 +104,9 @@ struct PublishAs {
   /// The caller's own copy in the served dtype, to be this view's baseline. publish() writes it.
   /// Not with a `scaling`.
   std::optional<Tensor> lent = {};
+  /// For a tensor that is served as float32: an engine may also declare it as this, bfloat16 or
+  /// float16, and then gets it rounded. That takes a second baseline, whose changes count too.
+  std::optional<DType> also_serve_as = {};
 };
 
 /// How far a step has come.

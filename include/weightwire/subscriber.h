@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -81,6 +82,16 @@ struct NamedView {
   std::string name;
   Tensor tensor;
   SubscribeAs as = {};
+};
+
+/// How an engine's tensors stand to a checkpoint's. Each list is sorted.
+struct Comparison {
+  /// Declared, and the checkpoint has other bits, another shape or a dtype that no cast explains.
+  std::vector<std::string> different;
+  /// In the checkpoint, and not declared by this rank.
+  std::vector<std::string> undeclared;
+  /// Declared, and not in the checkpoint.
+  std::vector<std::string> absent;
 };
 
 /// What the memory that is given to rebalance() or rebind() holds.
@@ -239,6 +250,12 @@ class WEIGHTWIRE_API Subscriber {
   /// vouch for its newest step alone, so call it right after an install, or on another thread while
   /// installs go on. If it cannot check, it throws TimeoutError, ConnectionError or UsageError.
   [[nodiscard]] std::vector<std::string> verify(Seconds timeout = Seconds(30)) const;
+
+  /// Compares the declared views with the safetensors checkpoint at `path`, before or after
+  /// start(). verify() reads through the views, and so cannot see a wrong one. This can, if it is
+  /// called once the engine's own loader has read that checkpoint, and before the first sync().
+  /// Throws CheckpointError.
+  Comparison compare_with_checkpoint(const std::filesystem::path& path);
 
   /// The newest version that every rank of this replica can install and some rank has not.
   [[nodiscard]] std::optional<Version> ready() const;

@@ -32,6 +32,12 @@ enum class DType : std::uint8_t {
   kUInt32 = 15,
   kUInt64 = 16,
   kBool = 17,
+  /// Its NaNs and infinities do not refuse a step.
+  kComplex64 = 18,
+  /// Values narrower than a byte, packed along the last dimension, whose extent counts bytes.
+  kFloat4E2M1FNX2 = 19,
+  kFloat6E2M3Packed = 20,
+  kFloat6E3M2Packed = 21,
 };
 
 /// PyTorch's name for the dtype, such as "bfloat16".

@@ -153,6 +153,7 @@ PublishAs publish_as(const char* const* list) {
       .take("scaling", as.scaling)
       .take("scale_name", as.scale_name)
       .take("experts", as.experts)
+      .take("also_serve_as", as.also_serve_as)
       .require_no_more();
   return as;
 }

@@ -5,11 +5,11 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <set>
 
 #include "base/failure.h"
 #include "checkpoint/file.h"
+#include "checkpoint/run_folders.h"
 
 namespace weightwire {
 namespace {
@@ -35,9 +35,10 @@ FileStamp::FileStamp(fs::path path) : file(std::move(path)) {
   modified_ns = nanoseconds(status.st_mtim);
 }
 
-Candidate::Candidate(fs::path where) : path(std::move(where)) {
+Candidate::Candidate(fs::path where) : path(std::move(where)), weights(policy_folder(path)) {
+  for (const char* name : {kWholeFile, kIndexFile}) entry_points.emplace_back(weights / name);
   std::set<fs::path> files;
-  for (const StoredTensor& stored : list_checkpoint(path)) files.insert(stored.file);
+  for (const StoredTensor& stored : list_checkpoint(weights)) files.insert(stored.file);
   if (files.empty()) fail<CheckpointError>("{} holds no tensors", path.string());
   for (const fs::path& file : files) {
     stamps.emplace_back(file);
@@ -47,12 +48,12 @@ Candidate::Candidate(fs::path where) : path(std::move(where)) {
     }
   }
   // Again, so that the stamps vouch for the headers too.
-  tensors = list_checkpoint(path);
+  tensors = list_checkpoint(weights);
 }
 
 void Candidate::require_sealed() {
   if (stamps.size() == 1) return;
-  const FileStamp index(path.extension() == ".json" ? path : path / "model.safetensors.index.json");
+  const FileStamp index(path.extension() == ".json" ? path : weights / kIndexFile);
   if (index.modified_ns < std::ranges::max(stamps, {}, &FileStamp::modified_ns).modified_ns) {
     fail<CheckpointError>(
         {.cause = fmt::format("{} may be a mix of two checkpoints", path.string()),
@@ -63,8 +64,15 @@ void Candidate::require_sealed() {
 }
 
 bool Candidate::is_unchanged() const {
-  return std::ranges::all_of(stamps,
-                             [](const FileStamp& stamp) { return stamp == FileStamp(stamp.file); });
+  const auto holds = [](const FileStamp& stamp) { return stamp == FileStamp(stamp.file); };
+  const auto none_has_come = [&](const FileStamp& stamp) {
+    return stamp.inode != 0 || holds(stamp);
+  };
+  return std::ranges::all_of(stamps, holds) && std::ranges::all_of(entry_points, none_has_come);
+}
+
+bool Candidate::passes_over_whole_file() const {
+  return entry_points.front().inode != 0 && stamps.front().file != entry_points.front().file;
 }
 
 std::uint64_t Candidate::digest() const {
@@ -78,23 +86,6 @@ std::uint64_t Candidate::digest() const {
     for (const std::uint64_t word : sample) sum = mix(sum ^ word);
   }
   return sum;
-}
-
-std::optional<std::int64_t> step_in_name(const fs::path& folder) {
-  const std::string name =
-      (folder.has_filename() ? folder : folder.parent_path()).filename().string();
-  const std::size_t digits = name.find_last_not_of("0123456789") + 1;
-  const std::string_view prefix = std::string_view(name).substr(0, digits);
-  bool known = prefix.empty() || prefix == "v";
-  for (const char* word : {"step", "checkpoint", "ckpt", "iter", "epoch", "version"}) {
-    known |= prefix.find(word) != std::string_view::npos;
-  }
-  std::int64_t step = 0;
-  if (!known || name.starts_with('.') || name.starts_with("tmp") ||
-      std::from_chars(&name[digits], name.data() + name.size(), step).ec != std::errc()) {
-    return std::nullopt;
-  }
-  return step;
 }
 
 }  // namespace weightwire

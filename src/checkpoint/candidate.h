@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <optional>
 #include <vector>
 
 #include "checkpoint/safetensors.h"
@@ -33,14 +32,18 @@ struct Candidate {
   /// Of a sample of each tensor, so that copies of one checkpoint agree.
   [[nodiscard]] std::uint64_t digest() const;
 
+  /// Whether the folder has an older model.safetensors beside the shards that are taken.
+  [[nodiscard]] bool passes_over_whole_file() const;
+
+  /// As it was given, and the file or folder in it that has the weights.
   std::filesystem::path path;
+  std::filesystem::path weights;
+  /// The folder's whole file and its index. One that comes later is a new checkpoint.
+  std::vector<FileStamp> entry_points;
   std::vector<StoredTensor> tensors;
   std::vector<FileStamp> stamps;
   /// When the last of its files was changed or moved, since 1970.
   std::int64_t changed_ms = 0;
 };
-
-/// The step in a folder's name, such as checkpoint-200, global_step_7 or 15.
-std::optional<std::int64_t> step_in_name(const std::filesystem::path& folder);
 
 }  // namespace weightwire

@@ -1,8 +1,9 @@
-
+#include <unordered_set>
 
 #include "base/failure.h"
 #include "base/log.h"
-
+#include "checkpoint/roles.h"
+#include "checkpoint/run_folders.h"
 #include "checkpoint/slices.h"
 #include "checkpoint/watch.h"
 #include "weightwire/checkpoint.h"
@@ -10,15 +11,43 @@
 namespace weightwire {
 namespace {
 
-PublishAs declaration_of(const Slices::Slice& slice, const CheckpointOptions& options) {
-  const LogicalTensor& whole = slice.whole;
-  const bool is_scale = is_named_as_scales(whole);
-  return {.global_shape = whole.shape,
-          .offset = slice.offset,
-          .serve_as = whole.dtype == DType::kFloat32 && !is_scale ? options.serve_as : std::nullopt,
-          .allow_nonfinite = options.allow_nonfinite,
-          .experts = is_named_as_experts(whole)};
-}
+/// How each tensor of one checkpoint is served.
+class Declarations {
+ public:
+  Declarations(const Candidate& checkpoint, const CheckpointOptions& options) : options_(options) {
+    for (const StoredTensor& stored : checkpoint.tensors) names_.insert(stored.tensor.name);
+    for (const std::string& pattern : options.keep_float32) {
+      const auto matches = [&](const std::string& name) { return matches_any({pattern}, name); };
+      if (std::ranges::any_of(names_, matches)) continue;
+      fail<UsageError>({.cause = fmt::format("keep_float32 has '{}', which matches no tensor of {}",
+                                             pattern, checkpoint.path.string()),
+                        .remedy = "give a shell-style pattern, such as '*.norm.weight'"});
+    }
+    if (!options.serve_as) return;
+    kept_ = float32_patterns(checkpoint.tensors.front().file.parent_path(), *options.serve_as);
+    kept_.insert(kept_.end(), options.keep_float32.begin(), options.keep_float32.end());
+  }
+
+  [[nodiscard]] PublishAs of(const Slices::Slice& slice) const {
+    const LogicalTensor& whole = slice.whole;
+    // bitsandbytes may store its 4-bit values under any dtype, and those bits are no numbers.
+    const bool packed = names_.contains(whole.name + ".absmax");
+    PublishAs as{.global_shape = whole.shape,
+                 .offset = slice.offset,
+                 .allow_nonfinite = options_.allow_nonfinite || packed,
+                 .experts = is_named_as_experts(whole)};
+    if (whole.dtype == DType::kFloat32 && !packed) {
+      const bool kept = is_named_as_scales(whole) || matches_any(kept_, whole.name);
+      (kept ? as.also_serve_as : as.serve_as) = options_.serve_as;
+    }
+    return as;
+  }
+
+ private:
+  CheckpointOptions options_;
+  std::unordered_set<std::string> names_;
+  std::vector<std::string> kept_;
+};
 
 }  // namespace
 
@@ -33,9 +62,10 @@ class CheckpointPublisher::Impl {
         slices_(served().tensors, options.rank, options.world_size, options.threads) {
     // Every rank holds it, so ranks that have read different checkpoints diverge.
     if (!one_rank_) publisher_.add(std::string(kCheckpointDigest), {&digest_, DType::kUInt64});
+    const Declarations declarations(served(), as);
     bool narrows = false;
     for (const Slices::Slice& slice : slices_.all()) {
-      const PublishAs declared = declaration_of(slice, as);
+      const PublishAs declared = declarations.of(slice);
       narrows |= declared.serve_as.has_value();
       publisher_.add(slice.whole.name, slice.view, declared);
     }
@@ -84,9 +114,15 @@ class CheckpointPublisher::Impl {
     slices_.read(checkpoint.tensors);
     if (!one_rank_) digest_ = checkpoint.digest();
     if (!checkpoint.is_unchanged()) return false;
+    if (checkpoint.passes_over_whole_file()) {
+      log(LogLevel::kWarning,
+          "serving the shards in {}, which are newer than its {}; delete that file, since "
+          "transformers would load it",
+          checkpoint.weights.string(), kWholeFile);
+    }
     // Ranks may each miss a checkpoint, so they cannot count them.
     const std::int64_t step =
-        step_in_name(checkpoint.path).value_or(one_rank_ ? 0 : checkpoint.changed_ms);
+        step_in_path(checkpoint.path).value_or(one_rank_ ? 0 : checkpoint.changed_ms);
     const std::int64_t least = ticket_ ? ticket_->step() + 1 : 0;
     ticket_ = publisher_.publish(step >= least ? step : one_rank_ ? least : checkpoint.changed_ms);
     return true;
@@ -101,6 +137,16 @@ class CheckpointPublisher::Impl {
   std::optional<Ticket> ticket_;
   std::uint64_t digest_ = 0;
 };
+
+std::vector<CheckpointTensor> list_checkpoint_tensors(const std::filesystem::path& path) {
+  const Watch watch(path, {});
+  std::vector<CheckpointTensor> tensors;
+  for (const StoredTensor& stored : watch.served().tensors) {
+    const LogicalTensor& tensor = stored.tensor;
+    tensors.push_back({tensor.name, tensor.shape, tensor.dtype, stored.file, stored.offset});
+  }
+  return tensors;
+}
 
 CheckpointPublisher::CheckpointPublisher(const std::string& address,
                                          const std::filesystem::path& path,

@@ -20,9 +20,28 @@ using Json = nlohmann::json;
 constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
 
 // In the order of DType.
-constexpr std::array<std::string_view, 18> kDTypeNames = {
-    "BF16", "F16", "F32", "F64", "F8_E4M3", "F8_E4M3FNUZ", "F8_E5M2", "F8_E5M2FNUZ", "F8_E8M0",
-    "I8",   "I16", "I32", "I64", "U8",      "U16",         "U32",     "U64",         "BOOL"};
+constexpr std::array<std::string_view, 22> kDTypeNames = {
+    "BF16",    "F16",  "F32", "F64", "F8_E4M3", "F8_E4M3FNUZ", "F8_E5M2", "F8_E5M2FNUZ",
+    "F8_E8M0", "I8",   "I16", "I32", "I64",     "U8",          "U16",     "U32",
+    "U64",     "BOOL", "C64", "F4",  "F6_E2M3", "F6_E3M2"};
+
+// The last extent of a packed dtype counts values in a file, and bytes in the library. This is
+// how many bits of a byte one value takes, and 8 for all other dtypes.
+std::int64_t packed_bits(DType dtype) {
+  if (dtype == DType::kFloat4E2M1FNX2) return 4;
+  return dtype == DType::kFloat6E2M3Packed || dtype == DType::kFloat6E3M2Packed ? 6 : 8;
+}
+
+Shape rescale_rows(const LogicalTensor& tensor, std::int64_t times, std::int64_t over) {
+  Shape shape = tensor.shape;
+  if (times == over) return shape;
+  if (shape.empty() || shape.back() * times % over != 0) {
+    fail<CheckpointError>("the rows of '{}', {}, are not whole values in whole bytes", tensor.name,
+                          tensor.kind());
+  }
+  shape.back() = shape.back() * times / over;
+  return shape;
+}
 
 std::ifstream open_file(const fs::path& file) {
   std::ifstream stream(file, std::ios::binary);
@@ -75,6 +94,7 @@ StoredTensor parse_entry(const std::string& name, const Json& entry) {
   if (const std::string problem = shape_problem(stored.tensor.shape); !problem.empty()) {
     fail<CheckpointError>("its shape {}", problem);
   }
+  stored.tensor.shape = rescale_rows(stored.tensor, packed_bits(stored.tensor.dtype), 8);
   const Json& offsets = entry.at("data_offsets");
   stored.offset = whole_number(offsets.at(0));
   stored.bytes = stored.tensor.matrix().elements() * dtype_size(stored.tensor.dtype);
@@ -131,7 +151,7 @@ std::vector<StoredTensor> list_file(const fs::path& file) {
   return parse_safetensors_header(header, file, file_bytes);
 }
 
-std::vector<StoredTensor> list_indexed(const fs::path& index) {
+std::map<std::string, std::set<std::string>> read_index(const fs::path& index) {
   std::ifstream stream = open_file(index);
   const Json json = parse_json(std::string(std::istreambuf_iterator<char>(stream), {}), index);
   const auto map = json.find("weight_map");
@@ -141,9 +161,22 @@ std::vector<StoredTensor> list_indexed(const fs::path& index) {
   }
   std::map<std::string, std::set<std::string>> names_by_file;
   for (const auto& [name, file] : map->items()) names_by_file[file.get<std::string>()].insert(name);
+  return names_by_file;
+}
 
+bool lists_files_that_exist(const fs::path& index) {
+  try {
+    return std::ranges::all_of(read_index(index), [&](const auto& entry) {
+      return fs::exists(index.parent_path() / entry.first);
+    });
+  } catch (const CheckpointError&) {
+    return false;
+  }
+}
+
+std::vector<StoredTensor> list_indexed(const fs::path& index) {
   std::vector<StoredTensor> tensors;
-  for (auto& [name, wanted] : names_by_file) {
+  for (auto& [name, wanted] : read_index(index)) {
     const fs::path file = index.parent_path() / name;
     if (!fs::exists(file)) {
       fail<CheckpointError>({.cause = fmt::format("the shard {} is missing, though {} lists it",
@@ -191,11 +224,15 @@ std::vector<StoredTensor> list_folder(const fs::path& folder) {
     if (name.ends_with(".safetensors.index.json")) indexes.push_back(entry.path());
     has_pickles |= name.ends_with(".bin") || name.ends_with(".pt") || name.ends_with(".pth");
   }
-  // The order in which transformers looks.
-  if (fs::exists(folder / "model.safetensors")) return list_file(folder / "model.safetensors");
-  if (const fs::path index = folder / "model.safetensors.index.json"; fs::exists(index)) {
+  const fs::path whole = folder / kWholeFile;
+  const fs::path index = folder / kIndexFile;
+  // Saving in shards leaves an earlier whole file in place, and saving whole leaves the index.
+  if (fs::exists(whole) && fs::exists(index) &&
+      fs::last_write_time(index) > fs::last_write_time(whole) && lists_files_that_exist(index)) {
     return list_indexed(index);
   }
+  if (fs::exists(whole)) return list_file(whole);
+  if (fs::exists(index)) return list_indexed(index);
   if (indexes.size() == 1) return list_indexed(indexes.front());
   if (files.empty()) {
     fail<CheckpointError>("{} has no .safetensors file{}", folder.string(),
@@ -262,14 +299,6 @@ std::vector<StoredTensor> list_checkpoint(const fs::path& path) {
   return tensors;
 }
 
-bool is_named_as_scales(const LogicalTensor& tensor) {
-  return tensor.name.ends_with("_scale") || tensor.name.ends_with("_scale_inv");
-}
-
-bool is_named_as_experts(const LogicalTensor& tensor) {
-  return tensor.shape.size() == 3 && tensor.name.find("experts") != std::string::npos;
-}
-
 std::string lay_out_safetensors(std::vector<StoredTensor>& tensors, const Version& version) {
   // Widest first, so that every tensor is aligned.
   std::ranges::stable_sort(tensors, std::greater(), [](const StoredTensor& stored) {
@@ -285,7 +314,7 @@ std::string lay_out_safetensors(std::vector<StoredTensor>& tensors, const Versio
     stored.bytes = tensor.matrix().elements() * dtype_size(tensor.dtype);
     stored.offset = std::exchange(end, end + stored.bytes);
     json[tensor.name] = {{"dtype", kDTypeNames.at(static_cast<std::size_t>(tensor.dtype))},
-                         {"shape", tensor.shape},
+                         {"shape", rescale_rows(tensor, 8, packed_bits(tensor.dtype))},
                          {"data_offsets", {stored.offset, end}}};
   }
   std::string header;

@@ -13,6 +13,9 @@
 
 namespace weightwire {
 
+constexpr const char* kWholeFile = "model.safetensors";
+constexpr const char* kIndexFile = "model.safetensors.index.json";
+
 struct StoredTensor {
   LogicalTensor tensor;
   std::filesystem::path file;
@@ -29,10 +32,6 @@ std::vector<StoredTensor> list_checkpoint(const std::filesystem::path& path);
 std::vector<StoredTensor> parse_safetensors_header(std::string_view header,
                                                    const std::filesystem::path& file,
                                                    std::uint64_t file_bytes);
-
-/// What the usual names in checkpoints say of a tensor.
-bool is_named_as_scales(const LogicalTensor& tensor);
-bool is_named_as_experts(const LogicalTensor& tensor);
 
 /// All that comes before the data in a file of `tensors`, whose places it sets. Throws
 /// CheckpointError.

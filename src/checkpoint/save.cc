@@ -3,6 +3,7 @@
 #include "base/units.h"
 #include "checkpoint/rendezvous.h"
 #include "checkpoint/slices.h"
+#include "layout/narrowed.h"
 #include "peer/inquiry.h"
 #include "peer/options.h"
 #include "weightwire/checkpoint.h"
@@ -12,15 +13,13 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kFileName = "model.safetensors";
-
 // Loaders would mix what is saved with other weights in the folder, or prefer those.
 void prepare_folder(const fs::path& folder) {
   try {
     fs::create_directories(folder);
     for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
       const std::string name = entry.path().filename().string();
-      if (name == kFileName || name.starts_with('.') ||
+      if (name == kWholeFile || name.starts_with('.') ||
           !(name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json"))) {
         continue;
       }
@@ -37,7 +36,7 @@ SavedCheckpoint write(std::vector<StoredTensor> tensors, const Slices& slices,
                       const Version& version, Rendezvous& rendezvous, int rank) {
   const fs::path folder = rendezvous.room().parent_path();
   const std::string header = lay_out_safetensors(tensors, version);
-  const SavedCheckpoint saved{version, folder / kFileName, tensors.size(),
+  const SavedCheckpoint saved{version, folder / kWholeFile, tensors.size(),
                               tensors.back().offset + tensors.back().bytes};
   const fs::path draft = rendezvous.room() / "partial";
   const File file(draft, O_WRONLY | O_CREAT);
@@ -93,7 +92,7 @@ SavedCheckpoint save_checkpoint_with_progress(const std::string& address, const 
   options.audit_interval = {};
   std::vector<StoredTensor> tensors;
   for (LogicalTensor& tensor : describe_trainer(net::Address::parse(address), options, timeout)) {
-    tensors.push_back({std::move(tensor)});
+    if (!original_name(tensor)) tensors.push_back({std::move(tensor)});
   }
   if (tensors.empty()) fail<CheckpointError>("the trainer at {} publishes no tensors", address);
   prepare_folder(folder);

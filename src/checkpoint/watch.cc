@@ -5,6 +5,7 @@
 
 #include "base/failure.h"
 #include "base/log.h"
+#include "checkpoint/run_folders.h"
 
 namespace weightwire {
 namespace {
@@ -35,7 +36,7 @@ Watch::Watch(fs::path root, const CheckpointOptions& options)
 // Best first: numbered folders from the highest, and before them the root's own files if those are
 // newer.
 std::vector<fs::path> Watch::places() const {
-  std::vector<fs::path> found;
+  std::vector<fs::path> found = numbered_folders(root_);
   std::int64_t own_written_ns = 0;
   std::error_code error;
   for (fs::directory_iterator entry(root_, error); !error && entry != fs::directory_iterator();
@@ -44,11 +45,7 @@ std::vector<fs::path> Watch::places() const {
     if (path.extension() == ".safetensors" && !path.filename().string().starts_with('.')) {
       own_written_ns = std::max(own_written_ns, FileStamp(path).modified_ns + 1);
     }
-    if (std::error_code ignored; step_in_name(path) && entry->is_directory(ignored)) {
-      found.push_back(path);
-    }
   }
-  std::ranges::sort(found, std::greater(), step_in_name);
   if (found.empty() || own_written_ns > FileStamp(found.front()).modified_ns) {
     found.insert(found.begin(), root_);
   } else if (own_written_ns != 0 && folder_written_ns_ == 0) {

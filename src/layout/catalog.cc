@@ -8,6 +8,7 @@
 
 #include "base/failure.h"
 #include "layout/dtype.h"
+#include "layout/narrowed.h"
 #include "layout/scales.h"
 #include "weightwire/published.h"
 
@@ -116,11 +117,11 @@ Catalog::Catalog(const std::vector<Layout>& sources) : shared_slabs_(sources.siz
 void Catalog::link_scales(std::vector<std::string>& problems) {
   for (Entry& entry : entries_) {
     LogicalTensor& tensor = entry.tensor;
-    // The names that checkpoints give to the scales of values that are quantised already.
-    for (const char* suffix : {"_scale_inv", "_scale"}) {
-      if (tensor.scale_name.empty() && dtype_size(tensor.dtype) == 1 &&
-          entry_by_name_.contains(tensor.name + suffix)) {
-        tensor.scale_name = tensor.name + suffix;
+    if (tensor.scale_name.empty() && dtype_size(tensor.dtype) == 1) {
+      for (std::string& name : usual_scale_names(tensor.name)) {
+        if (!entry_by_name_.contains(name)) continue;
+        tensor.scale_name = std::move(name);
+        break;
       }
     }
     if (tensor.scale_name.empty() || entry_by_name_.contains(tensor.scale_name)) continue;
@@ -210,13 +211,21 @@ bool Catalog::Entry::tied_to(const Entry& other, const Rect& rect) const {
       });
 }
 
+const Catalog::Entry* Catalog::entry_for(const LogicalTensor& declared) const {
+  const auto at = entry_by_name_.find(declared.name);
+  if (at == entry_by_name_.end()) return nullptr;
+  const Entry& entry = entries_[at->second];
+  if (entry.tensor.dtype == declared.dtype) return &entry;
+  const auto narrowed = entry_by_name_.find(narrowed_name(declared.name, declared.dtype));
+  return narrowed == entry_by_name_.end() ? &entry : &entries_[narrowed->second];
+}
+
 std::vector<const Catalog::Entry*> Catalog::look_up(const Layout& sink,
                                                     std::vector<std::string>& problems) const {
   std::vector<const Entry*> found;
   std::vector<std::string> unknown;
   for (const LogicalTensor& tensor : sink.tensors) {
-    const auto at = entry_by_name_.find(tensor.name);
-    const Entry* entry = at == entry_by_name_.end() ? nullptr : &entries_[at->second];
+    const Entry* entry = entry_for(tensor);
     const std::size_t before = problems.size();
     if (entry == nullptr) unknown.push_back(tensor.name);
     if (entry != nullptr && entry->tensor.shape != tensor.shape) {
@@ -375,7 +384,9 @@ std::vector<std::string> Catalog::undeclared_by(const std::vector<const Layout*>
   }
   std::vector<const Entry*> left;
   for (const Entry& entry : entries_) {
-    if (!declared.contains(entry.tensor.name)) left.push_back(&entry);
+    if (!declared.contains(entry.tensor.name) && !original_name(entry.tensor)) {
+      left.push_back(&entry);
+    }
   }
   if (left.empty()) return {};
 

@@ -80,6 +80,8 @@ class Catalog {
     [[nodiscard]] bool tied_to(const Entry& other, const Rect& rect) const;
   };
 
+  /// Null if no tensor of that name is published.
+  [[nodiscard]] const Entry* entry_for(const LogicalTensor& declared) const;
   void link_scales(std::vector<std::string>& problems);
   void route_tensor(const Entry& entry, const Layout& sink, std::span<const std::uint32_t> slabs,
                     std::size_t& turn, Routes& routes) const;

@@ -14,7 +14,7 @@ struct Traits {
 };
 
 // In the order of DType.
-constexpr std::array<Traits, 18> kTraits = {{
+constexpr std::array<Traits, 22> kTraits = {{
     {"bfloat16", 2, {0x7f80, 0x7f80}},
     {"float16", 2, {0x7c00, 0x7c00}},
     {"float32", 4, {0x7f800000, 0x7f800000}},
@@ -33,6 +33,10 @@ constexpr std::array<Traits, 18> kTraits = {{
     {"uint32", 4},
     {"uint64", 8},
     {"bool", 1},
+    {"complex64", 8},
+    {"float4_e2m1fn_x2", 1},
+    {"float6_e2m3_packed", 1},
+    {"float6_e3m2_packed", 1},
 }};
 
 const Traits& traits(DType dtype) {

@@ -1,6 +1,7 @@
 #include "layout/scales.h"
 
 #include <algorithm>
+#include <array>
 #include <optional>
 #include <set>
 #include <unordered_map>
@@ -104,6 +105,22 @@ std::optional<Rect> first_missing_scales(const Holding& values, const Holding& s
 }
 
 }  // namespace
+
+std::vector<std::string> usual_scale_names(const std::string& values) {
+  // DeepSeek-V4's and MLX's, ComfyUI's, compressed-tensors' and GPT-OSS's.
+  static constexpr std::array<std::pair<std::string_view, std::string_view>, 5> kEndings = {
+      {{".weight", ".scale"},
+       {".weight", ".scales"},
+       {".weight", ".scale_weight"},
+       {"weight_packed", "weight_scale"},
+       {"_blocks", "_scales"}}};
+  std::vector<std::string> names = {values + "_scale_inv", values + "_scale"};
+  for (const auto& [ending, replacement] : kEndings) {
+    if (!values.ends_with(ending)) continue;
+    names.push_back(values.substr(0, values.size() - ending.size()).append(replacement));
+  }
+  return names;
+}
 
 void refuse_unscaled_fp8(const std::vector<LogicalTensor>& published) {
   std::unordered_set<std::string_view> scales;

@@ -9,6 +9,9 @@
 
 namespace weightwire {
 
+/// The names that checkpoints give to the scales of quantised `values`, the likeliest first.
+std::vector<std::string> usual_scale_names(const std::string& values);
+
 /// Throws a LayoutError if some of the `published` tensors are FP8, and neither have scales nor are
 /// another's.
 void refuse_unscaled_fp8(const std::vector<LogicalTensor>& published);

@@ -2,7 +2,9 @@
 
 #include <optional>
 #include <thread>
+#include <unordered_map>
 
+#include "layout/narrowed.h"
 #include "peer/connection.h"
 #include "peer/connector.h"
 #include "peer/options.h"
@@ -79,8 +81,18 @@ std::vector<PublishedTensor> query_tensors(const std::string& address,
                                            const SubscriberOptions& options, Seconds timeout) {
   check_common_options(options);
   std::vector<PublishedTensor> published;
+  std::unordered_map<std::string, DType> narrowed;
   for (LogicalTensor& tensor : describe_trainer(net::Address::parse(address), options, timeout)) {
-    published.push_back({std::move(tensor.name), std::move(tensor.shape), tensor.dtype});
+    if (const std::optional<std::string> original = original_name(tensor)) {
+      narrowed.emplace(*original, tensor.dtype);
+    } else {
+      published.push_back({std::move(tensor.name), std::move(tensor.shape), tensor.dtype});
+    }
+  }
+  for (PublishedTensor& tensor : published) {
+    if (const auto at = narrowed.find(tensor.name); at != narrowed.end()) {
+      tensor.also_served_as = at->second;
+    }
   }
   return published;
 }

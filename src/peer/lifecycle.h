@@ -84,6 +84,8 @@ class Lifecycle {
   }
 
  protected:
+  /// The views as they were added.
+  [[nodiscard]] const Shards& declared() const { return shards_; }
   /// For the thread that may call close(). Null unless it is running.
   [[nodiscard]] const Runtime* runtime() const { return runtime_.get(); }
 

@@ -1,5 +1,6 @@
 #include "weightwire/publisher.h"
 
+#include "layout/narrowed.h"
 #include "peer/lifecycle.h"
 #include "peer/report.h"
 #include "publisher/runtime.h"
@@ -80,7 +81,10 @@ Publisher::Impl& Publisher::impl() const {
 }
 
 void Publisher::add(std::string name, const Tensor& tensor, const PublishAs& as) {
-  impl().add({std::move(name), tensor, as});
+  Shard shard{std::move(name), tensor, as};
+  std::optional<Shard> narrowed = narrowed_form(shard);
+  impl().add(std::move(shard));
+  if (narrowed) impl_->add(std::move(*narrowed));
 }
 
 void Publisher::start() { impl().start(); }

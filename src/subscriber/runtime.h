@@ -58,6 +58,12 @@ class SubscriberRuntime {
   [[nodiscard]] std::optional<Version> version() const;
   [[nodiscard]] SubscriberStats stats() const;
   [[nodiscard]] Locked<const EngineState> state() const { return queue_.read(); }
+  /// For the engine's thread: the views as they are now, once enqueued installs have ended.
+  [[nodiscard]] std::shared_ptr<const Shards> views_at_rest(const char* call) const {
+    require_awake(call);
+    backend_->wait_for_passes();
+    return shards_;
+  }
   [[nodiscard]] const SubscriberOptions& options() const { return options_; }
   [[nodiscard]] bool is_called_from_hook() const {
     return engine_thread_ == std::this_thread::get_id() && in_hook_;

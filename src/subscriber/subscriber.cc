@@ -1,9 +1,8 @@
 #include "weightwire/subscriber.h"
 
 #include "base/log.h"
-#include "peer/lifecycle.h"
 #include "protocol/engine/one_version.h"
-#include "subscriber/runtime.h"
+#include "subscriber/subscriber_impl.h"
 
 namespace weightwire {
 namespace {
@@ -23,15 +22,6 @@ EngineState::SyncGoal exactly(const Version& version) {
 }
 
 }  // namespace
-
-class Subscriber::Impl : public Lifecycle<SubscriberOptions, SubscriberRuntime> {
- public:
-  using Lifecycle::Lifecycle;
-  using Lifecycle::runtime;
-  RefreshHook hook;
-  ProgressCallback on_progress;
-  std::vector<std::string> engine_owned;
-};
 
 Subscriber::Subscriber(const std::string& address, SubscriberOptions options) {
   if (options.replica.size() > kMaxNameBytes) {

@@ -1,9 +1,9 @@
-"""The part of the vLLM plug-in that needs only PyTorch. Running the loader is the oracle."""
+"""The tracing of weight loaders. Running the loader is the oracle."""
 
 import pytest
 import torch
 
-from weightwire.vllm._tracing import Recorder, box_of
+from weightwire.torch._tracing import Recorder, box_of
 
 SHAPE = (24, 10)
 COPIES = {
@@ -17,13 +17,17 @@ COPIES = {
     "heads regrouped": lambda w: w.view(4, 3, 2, 10).transpose(0, 1).reshape(24, 10)[4:20],
     "stacked": lambda w: w.unsqueeze(0).chunk(2, 1)[1],
     "repeated": lambda w: w[:2].expand(3, 2, 10),
+    "joined": lambda w: torch.cat([w[12:], w[:0], w[:12]])[5:20],
+    "stacked and joined": lambda w: torch.cat([torch.stack(w.chunk(4)), w.view(4, 6, 10)], -1).mT,
     "widened": lambda w: w.double().float()[3:],
 }
 COMPUTED = {
     "plus one": lambda w: w + 1,
     "in place": lambda w: w.neg_(),
     "in place, on a copy": lambda w: w.clone().neg_(),
-    "joined": lambda w: torch.cat([w[12:], w[:12]]),
+    "joined to what is computed": lambda w: torch.cat([w[12:], -w[:12]]),
+    "joined to constants": lambda w: torch.cat([w[12:], torch.ones(12, 10, device=w.device)]),
+    "joined, and then changed": lambda w: torch.cat([w[12:], w[:12]]).neg_(),
 }
 
 

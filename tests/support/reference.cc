@@ -53,7 +53,8 @@ std::int64_t power_of_two_over(std::int64_t extent) {
 
 std::vector<DType> all_dtypes() {
   std::vector<DType> dtypes;
-  for (int i = 0; i <= static_cast<int>(DType::kBool); ++i) dtypes.push_back(static_cast<DType>(i));
+  for (int i = 0; i <= static_cast<int>(DType::kFloat6E3M2Packed); ++i)
+    dtypes.push_back(static_cast<DType>(i));
   return dtypes;
 }
 

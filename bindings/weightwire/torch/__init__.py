@@ -1,7 +1,7 @@
 """Publishes or subscribes a whole `torch.nn.Module`, with no layout described by hand.
 
-It covers plain modules, DDP, FSDP2 and tensor-parallel DTensors, persistent buffers, tied weights,
-wrappers, fused experts and LoRA.
+It covers plain modules, DDP, FSDP1 and FSDP2, DeepSpeed's ZeRO, tensor-parallel DTensors, buffers
+and other saved state, tied weights, wrappers, fused experts, LoRA and QLoRA.
 """
 
 from weightwire.torch._publisher import Publisher

@@ -2,19 +2,25 @@
 
 Experts, above all, are fused in memory and separate on disk. Engines of other makes go by the
 checkpoint, so that is what is published. The model's own saving code is run on meta tensors, to see
-which views of them it takes.
+which views of them it takes. For what it saves as a copy, its loading code is traced.
 """
 
 import copy
-import importlib.util
+import functools
+import logging
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from weightwire._errors import LayoutError
-from weightwire.torch._boxes import Cut
+import weightwire
+from weightwire.torch import _loader
+from weightwire.torch._architecture import Architecture, has_conversions
+from weightwire.torch._boxes import Cut, Part
+
+_log = logging.getLogger("weightwire")
 
 
 class _KeepViews(torch.overrides.TorchFunctionMode):
@@ -24,67 +30,133 @@ class _KeepViews(torch.overrides.TorchFunctionMode):
         return args[0] if func is torch.Tensor.contiguous else func(*args, **(kwargs or {}))
 
 
-class Saved(NamedTuple):
-    """A tensor's shape according to the config, and the views of it that a checkpoint has."""
+class Rearranged(NamedTuple):
+    """Tensors of the model whose elements are saved in an order that no few boxes describe."""
 
-    shape: tuple[int, ...]
-    cuts: dict[str, Cut]
+    own: list[str]
+    saved: dict[str, tuple[int, ...]]
 
 
-def checkpoint_cuts(model: Any) -> dict[str, Saved]:
-    """Has each tensor of `model` that is saved as views of itself.
+class SavedLayout:
+    """With `as_loaded`, that of the checkpoint that the model was loaded from. Otherwise it is that
+    of a new model of its kind, and has only what is saved as views."""
 
-    The answer depends on the architecture alone, and not on how `model` was loaded or wrapped.
-    """
-    if importlib.util.find_spec("transformers.core_model_loading") is None:
-        return {}  # before version 5, checkpoints have the model's own tensors
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import revert_weight_conversion
+    def __init__(self, architecture: Architecture, as_loaded: bool) -> None:
+        self._architecture = architecture
+        #: For each of the model's tensors. It is empty if all are saved as they are.
+        self.parts: dict[str, list[Part]] = {}
+        self.rearranged: list[Rearranged] = []
+        #: The model's tensors that have neither.
+        self.copied: set[str] = set()
+        self._conversions: list[Any] | None = None
+        if not has_conversions():
+            return
+        from transformers.conversion_mapping import get_model_conversion_mapping
 
-    # FSDP2 swaps in a class of its own, which transformers takes for custom code.
-    kind = next(each for each in type(model).__mro__ if not each.__module__.startswith("torch."))
+        skeleton = architecture.skeleton
+        try:
+            usual = get_model_conversion_mapping(skeleton, add_legacy=False)
+            self._conversions = _used_conversions(architecture.model, usual) if as_loaded else None
+            if usual or self._conversions:
+                copies = self._find_views()
+                if as_loaded:
+                    self._trace(copies | self._transposed_on_disk())
+        except Exception as error:
+            raise architecture.failure(error) from error
+
+    def save(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Runs the model's own saving code."""
+        from transformers.core_model_loading import revert_weight_conversion
+
+        skeleton = copy.copy(self._architecture.skeleton)
+        skeleton._weight_conversions = self._conversions
+        return dict(revert_weight_conversion(skeleton, dict(tensors)))
+
+    def rename(self, name: str) -> str:
+        """For a tensor that the architecture does not have, such as an adapter's."""
+        for each in self._renamings:
+            name = each.rename_source_key(name)[0]
+        return name
+
+    @functools.cached_property
+    def _renamings(self) -> list[Any]:
+        conversions = reversed(self._conversions or ())
+        return [each.reverse_transform() for each in conversions if not hasattr(each, "operations")]
+
+    def _find_views(self) -> dict[str, tuple[int, ...]]:
+        """Returns the shapes of the saved tensors that are no views."""
+        tensors = self._architecture.tensors
+        with torch.inference_mode(False), torch.device("meta"), _KeepViews():
+            saved = self.save(tensors)
+        views: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
+        for name, view in saved.items():
+            views[id(view if view._base is None else view._base)][name] = view
+        for name, tensor in tensors.items():
+            own = views[id(tensor)]
+            cuts = {part: cut for part, view in own.items() if (cut := Cut.between(view, tensor))}
+            size = sum(view.numel() for view in own.values())
+            if own and len(cuts) == len(own) and size == tensor.numel():
+                self.parts[name] = [Part.all_of(part, cut) for part, cut in cuts.items()]
+            else:
+                self.copied.add(name)
+        placed = {part.name for parts in self.parts.values() for part in parts}
+        return {name: tuple(view.shape) for name, view in saved.items() if name not in placed}
+
+    def _transposed_on_disk(self) -> dict[str, tuple[int, ...]]:
+        """Some loaders transpose whatever does not fit, and saving does not transpose it back."""
+        operations = [
+            op for each in self._conversions or () for op in getattr(each, "operations", ())
+        ]
+        if not any(getattr(op, "check_dims", False) for op in operations):
+            return {}
+        shapes = {part.name: part.shape for parts in self.parts.values() for part in parts}
+        return {
+            each.name: each.shape
+            for each in _loaded_checkpoint(self._architecture.model)
+            if each.shape != shapes.get(each.name, each.shape)
+            and sorted(each.shape) == sorted(shapes[each.name])
+        }
+
+    def _trace(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        tensors = self._architecture.tensors
+        for conversion in (
+            _loader.conversions(self._architecture, shapes, tensors) if shapes else ()
+        ):
+            made = conversion.made_shapes(shapes)
+            if not made or any(n not in tensors or tensors[n].shape != s for n, s in made.items()):
+                continue
+            self.copied -= made.keys()
+            if parts := conversion.trace(shapes, made):
+                self.parts.update(parts)
+            else:
+                saved = {name: shapes[name] for name in conversion.sources}
+                self.rearranged.append(Rearranged(list(made), saved))
+
+
+def _used_conversions(model: Any, usual: list[Any]) -> list[Any] | None:
+    """None for a model that was not loaded from a checkpoint."""
+    loaded = getattr(model, "_weight_conversions", None)
+    if loaded is None:
+        return None
+    # Under ZeRO-3 the list has the unused ones too. A quantizer's own cannot be run backwards.
+    used = [each for each in loaded if each.was_used()]
+    if getattr(model, "hf_quantizer", None) is None:
+        return used
+    renamings = [each for each in used if not hasattr(each, "operations")]
+    return renamings + [each for each in usual if hasattr(each, "operations")]
+
+
+def _loaded_checkpoint(model: Any) -> list[weightwire.CheckpointTensor]:
+    from transformers.utils import cached_file
+
     try:
-        with torch.inference_mode(False), torch.device("meta"):
-            skeleton = kind(copy.deepcopy(model.config))
-            if not get_model_conversion_mapping(skeleton, add_legacy=False):
-                return {}
-            tensors = {name: torch.empty(t.shape) for name, t in skeleton.state_dict().items()}
-            with _KeepViews():
-                saved = revert_weight_conversion(skeleton, dict(tensors))
-    except Exception as error:
-        raise LayoutError(
-            f"cannot tell how a {kind.__name__} is named in its checkpoints ({error!r}); pass "
-            "checkpoint_names=False on both sides"
-        ) from error
-
-    views: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
-    for name, view in saved.items():
-        views[id(view if view._base is None else view._base)][name] = view
-    found = {}
-    for name, tensor in tensors.items():
-        own = views[id(tensor)]
-        cuts = {part: cut for part, view in own.items() if (cut := _cut_of(view, tensor))}
-        if len(cuts) == len(own) and sum(view.numel() for view in own.values()) == tensor.numel():
-            found[name] = Saved(tuple(tensor.shape), cuts)
-    return found
-
-
-def _cut_of(view: torch.Tensor, base: torch.Tensor) -> Cut | None:
-    origin, rest = [], int(view.storage_offset())
-    for stride in base.stride():
-        index, rest = divmod(rest, stride)
-        origin.append(index)
-    axes: list[int] = []
-    for extent, stride in zip(view.shape, view.stride(), strict=True):
-        fitting = (
-            axis
-            for axis in range(base.ndim)
-            if base.stride(axis) == stride
-            and origin[axis] + extent <= base.shape[axis]
-            and axis not in axes
+        config = cached_file(model.name_or_path, "config.json", local_files_only=True)
+        return weightwire.list_checkpoint_tensors(Path(config).parent)
+    except (OSError, ValueError, TypeError, weightwire.CheckpointError) as error:
+        _log.warning(
+            "experts are published as the model holds them, since the checkpoint %r cannot be read "
+            "to see whether it has them transposed: %s",
+            model.name_or_path,
+            error,
         )
-        axis = next(fitting, None)
-        if axis is None:
-            return None
-        axes.append(axis)
-    return Cut(tuple(view.shape), tuple(origin), tuple(axes))
+        return []

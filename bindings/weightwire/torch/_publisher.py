@@ -1,45 +1,53 @@
 from __future__ import annotations
 
-import os
-import socket
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-import weightwire
 from weightwire._errors import LayoutError, refuse_layout
 from weightwire._options import PublishAs, PublisherOptions, choice
-from weightwire._views import dtype_name, dtype_number, view_of
-from weightwire.torch._boxes import local_part
-from weightwire.torch._inventory import Entry, Inventory, Patterns, Rename, collisions
-from weightwire.torch._lora import Merger, active_adapters, scaling_in_effect
-from weightwire.torch._ranks import Ranks, default_group
-from weightwire.torch._streams import on_stream
+from weightwire._views import dtype_name
+from weightwire.torch import _merging
+from weightwire.torch._boxes import Box, boxes_of, local_part, whole
+from weightwire.torch._entry import Entry, nothing_of
+from weightwire.torch._group_publisher import GroupPublisher, ranks_for
+from weightwire.torch._inventory import Inventory
+from weightwire.torch._lora import active_adapters
+from weightwire.torch._naming import Converted
+from weightwire.torch._patterns import Rename
+from weightwire.torch._selection import Selection
+from weightwire.torch._serving import Serving
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class Publisher(weightwire.Publisher):
-    """A publisher that has declared `module`'s parameters and persistent buffers, and has started.
+class Publisher(GroupPublisher):
+    """A publisher that has declared all of `module`'s state, and has started.
 
     With torch.distributed, every rank of `group` (by default, all) makes one at the same point.
     They take their ranks from it, and rank 0's address. That is `address`, or else a free port.
     Giving `rank` or `world_size` turns this off.
 
-    It keeps the module's tensors alive. Threads and errors are as in its base class. `publish` and
-    `rewind` are collective if sharded adapters are merged.
+    It keeps the module's tensors alive. Threads and errors are as in `weightwire.Publisher`.
+    `publish` and `rewind` raise a LayoutError if the module has gained or lost a tensor. They are
+    collective if sharded adapters are merged.
 
     Args:
-        serve_as: Casts the float32 parameters, such as to "bfloat16". Buffers are not cast.
+        serve_as: Casts the float32 parameters, such as to "bfloat16". Buffers are not cast. What
+            the model keeps in float32, such as a router, is served in both dtypes.
+        quantization: An FP8 engine's checkpoint, or its `quantization_config`. The tensors that it
+            has in FP8 are served so.
         overrides: `add`'s keywords for the tensors that match a pattern. Later ones win.
         lora: "merged" publishes base + scaling * B @ A under the base's name, from a copy. With
             "adapters" the factors travel by themselves, to an engine that has them too.
+        dequantize: Publishes the weights of bitsandbytes' layers as plain matrices, from a copy.
         ignore: Patterns of frozen tensors to leave out.
         trainer_only: Patterns of tensors to leave out even if they train, such as a value head.
         rename: A function, or regular expressions and their replacements, applied last.
-        checkpoint_names: Whether a transformers model's tensors are named and cut as it saves them.
+        checkpoint_names: Whether a transformers model's tensors are named and cut as in the
+            checkpoint that it was loaded from.
 
     Patterns are shell-style, and match the published names. One that matches nothing is an error.
     """
@@ -53,8 +61,10 @@ class Publisher(weightwire.Publisher):
         address: str | None = None,
         *,
         serve_as: object = None,
+        quantization: object = None,
         overrides: Mapping[str, PublishAs] | None = None,
         lora: Literal["merged", "adapters"] = "merged",
+        dequantize: bool = False,
         ignore: Iterable[str] = (),
         trainer_only: Iterable[str] = (),
         rename: Rename | None = None,
@@ -62,148 +72,142 @@ class Publisher(weightwire.Publisher):
         group: Any = None,
         **options: Unpack[PublisherOptions],
     ) -> None:
-        dtype_number("serve_as", serve_as)
-        self._serve_as = serve_as
         self._merging = choice("lora", lora, ("adapters", "merged")) == 1
-        #: What brings the copies that are published up to date.
-        self._preparations: list[Callable[[], object]] = []
-        by_hand = "rank" in options or "world_size" in options
-        ranks = Ranks(None if by_hand else group or default_group())
-        if not by_hand:
-            options.update({"rank": ranks.rank, "world_size": ranks.size})
-        self._inventory = ranks.together(lambda: Inventory(module, rename, checkpoint_names))
-        chosen = self._choose(ranks, ignore, trainer_only, overrides or {})
-        self.names = {entry.path: list(served) for entry, served in chosen.items()}
+        ranks = ranks_for(group, options)
 
-        # FSDP2's offload moves parameters to the CPU, and leaves buffers on the GPU.
-        self._offloaded = any(e.is_parameter and local_part(e.current()).is_cpu for e in chosen)
-        started: list[Publisher] = []
+        def select() -> Selection:
+            serving = Serving(serve_as, overrides, quantization, ignore, trainer_only)
+            self._inventory = Inventory(module, dequantize, serving.narrow_dtype)
+            return Selection(self._inventory, serving, self._merging, rename, checkpoint_names)
 
-        def start(at: str) -> str:
-            weightwire.Publisher.__init__(self, at, **options)
-            started.append(self)
-            for entry, served in chosen.items():
-                self._declare_entry(entry, served)
-            self.start()
-            return self.address
-
-        own = address or _free_address(ranks)
-        try:
-            leader = ranks.gather(ranks.together(lambda: start(own) if ranks.rank == 0 else ""))[0]
-            ranks.together(lambda: start(leader) if ranks.rank > 0 else "")
-        except BaseException:
-            for publisher in started:
-                publisher.close()
-            raise
-
-    def _prepare(self, call: str, stream: object) -> int:
-        """Also brings the merged and offloaded copies up to date."""
-        self._inventory.reshard()
-        for layer, (path, adapters) in self._inventory.lora_layers.items():
-            if not self._merging and not set(active_adapters(layer)) <= set(adapters):
-                raise LayoutError(f"{path!r} has another active adapter; make a new publisher")
-        if self._preparations:
-            with on_stream(self._holdings.stream(stream), self._holdings.torch_gpu):
-                for prepare in self._preparations:
-                    prepare()
-        return super()._prepare(call, stream)
+        self._selection = ranks.together(select)
+        self._selection.settle(ranks)
+        self.names = self._selection.names()
+        self._device = self._selection.device()
+        #: The merged copies, by what they are made of, so that tied weights share one.
+        self._merged: dict[Hashable, tuple[Entry, torch.Tensor]] = {}
+        super().__init__(ranks, address, options)
 
     def rebind(self, relocations: Iterable[tuple[object, object]] | None = None) -> None:
         """Follows the module's tensors to where they are now."""
-        self._inventory.reshard()
+        self._inventory.refresh("publisher", self._selection.matters, self._merging, force=True)
         super().rebind(relocations)
 
-    def _choose(
-        self,
-        ranks: Ranks,
-        ignore: Iterable[str],
-        trainer_only: Iterable[str],
-        overrides: Mapping[str, PublishAs],
-    ) -> dict[Entry, dict[str, PublishAs]]:
-        """What this rank publishes, and how. Raises on all ranks alike."""
-        rules = ignored, private, overridden = (
-            Patterns("ignore", ignore),
-            Patterns("trainer_only", trainer_only),
-            Patterns("overrides", overrides),
+    def _prepare(self, call: str, stream: object) -> int:
+        for layer, (path, adapters) in self._inventory.walk.adapted.items():
+            if not self._merging and not set(active_adapters(layer)) <= set(adapters):
+                raise LayoutError(f"{path!r} has another active adapter; make a new publisher")
+        self._inventory.refresh("publisher", self._selection.matters, self._merging)
+        refuse_layout(
+            "tensors that `ignore` left out have begun to train; make a new publisher",
+            [repr(entry.name) for entry in self._selection.thawed()],
         )
-        chosen: dict[Entry, dict[str, PublishAs]] = {}
-        problems = [
-            f"{name!r} trains, and is of an adapter that is inactive or of an unknown kind"
-            for name in self._inventory.overlooked()
-        ]
-        mergeable = {entry.base_of for entry in self._inventory.entries}
-        problems += [
-            f'{path!r} has no weight to merge its adapter into; pass lora="adapters"'
-            for layer, (path, adapters) in self._inventory.lora_layers.items()
-            if self._merging and adapters and layer not in mergeable
-        ]
-        for entry in self._inventory.entries:
-            if self._merging and entry.adapter_of:
-                continue
-            tensor = entry.current()
-            trains = tensor.requires_grad or (self._merging and entry.base_of is not None)
-            cast = self._serve_as if entry.is_parameter and tensor.dtype == torch.float32 else None
-            for name in entry.cuts:
-                if private.matching(name):
-                    continue
-                if ignored.matching(name):
-                    if trains:
-                        problems.append(f"{name!r} trains, so engines need it; or see trainer_only")
-                    continue
-                served: PublishAs = {"serve_as": cast}
-                for pattern in overridden.matching(name):
-                    served.update(overrides[pattern])
-                chosen.setdefault(entry, {})[name] = served
-        problems += collisions(chosen)
+        return super()._prepare(call, stream)
 
-        # Ranks' running statistics differ. As in DDP and in checkpoints, the first rank's count.
-        buffers = {
-            e.name for e in chosen if not e.is_parameter and type(e.current()) is torch.Tensor
-        }
-        told = ranks.gather((problems, [rule.used for rule in rules], buffers, bool(chosen)))
-        problems = list(dict.fromkeys(problem for each in told for problem in each[0]))
-        for i, rule in enumerate(rules):
-            problems += rule.idle(each[1][i] for each in told)
-        if not any(each[3] for each in told):
-            problems.append("it has no parameters or buffers")
-        refuse_layout("cannot publish the module", problems)
-        taken = set().union(*(each[2] for each in told[: ranks.rank]))
-        return {entry: served for entry, served in chosen.items() if entry.name not in taken}
+    def _declare_all(self) -> None:
+        for entry, served in self._selection.entries.items():
+            self._declare_entry(entry, served)
+        for converted, served in self._selection.converted:
+            self._declare_converted(converted, served)
+        self._declare_constants(self._selection.constants, self._device)
 
     def _declare_entry(self, entry: Entry, served: dict[str, PublishAs]) -> None:
         memory = None
-        if self._merging and entry.base_of is not None:
+        if self._merging and entry.layers:
             memory = self._merged_copy(entry, served)
-        elif entry.scales is not None:
-            self._preparations.append(
-                lambda: entry.current().fill_(scaling_in_effect(entry.adapter_of, entry.scales))
-            )
-        elif not entry.is_parameter and self._offloaded and entry.current().is_cuda:
-            memory = copy = torch.empty_like(local_part(entry.current()), device="cpu")
-            self._preparations.append(lambda: copy.copy_(local_part(entry.current())))
-        boxes = entry.boxes(memory)
-        for name, how in served.items():
-            for box in boxes[name]:
-                view = view_of(name, box.tensor, written=False)
-                self._declare(name, view, entry.cuts[name].shape, box.offset, how)
-        if memory is None:
-            entry.watch(self._holdings)
-        else:
+        elif entry.is_copy or self._is_left_on_gpu(entry):
+            memory = self._plain_copy(entry)
+        held, in_use = entry.held(memory), False
+        for part in self._selection.parts[entry]:
+            if part.name in served:
+                boxes = part.boxes(held)
+                in_use |= bool(boxes)
+                if not boxes and part.shape:
+                    boxes = [nothing_of(part, entry.dtype if memory is None else memory.dtype)]
+                for box in boxes:
+                    self._declare_box(part.name, part.shape, box, served[part.name])
+        if memory is not None:
             self._holdings.hold(entry.path, memory)
+        elif in_use:
+            entry.watch(self._holdings)
+
+    def _is_left_on_gpu(self, entry: Entry) -> bool:
+        """Offloading moves parameters to the CPU, and leaves buffers where they were."""
+        on_gpu = local_part(entry.current()).is_cuda
+        return on_gpu and not entry.is_parameter and self._device.type == "cpu"
+
+    def _plain_copy(self, entry: Entry) -> torch.Tensor:
+        copy = torch.empty_like(local_part(entry.current()), device=self._device)
+        last: torch.Tensor | None = None
+
+        def update() -> None:
+            nonlocal last
+            now = local_part(entry.current())
+            if (now.shape, now.dtype) != (copy.shape, copy.dtype):
+                raise LayoutError(
+                    f"{entry.path!r} has another shape or dtype; make a new publisher"
+                )
+            if not (now.is_cpu and copy.is_cuda):
+                copy.copy_(now)
+            elif last is None or not torch.equal(last, now):  # such a copy waits for the GPU
+                last = now.clone()
+                copy.copy_(now)
+
+        self._preparations.append(update)
+        return copy
 
     def _merged_copy(self, entry: Entry, served: dict[str, PublishAs]) -> torch.Tensor:
         # In the served dtype where that is a plain cast, since it takes half the memory.
-        dtype = entry.current().dtype
+        dtype = entry.dtype
         casts = {dtype_name(how.get("serve_as")) for how in served.values()}
         if casts in ({"bfloat16"}, {"float16"}):
             dtype = getattr(torch, casts.pop())
-        merger = Merger(entry.name, entry.base_of, dtype)
-        self._preparations.append(merger.update)
-        return merger.copy
+        read, local = self._inventory.read, local_part(entry.current())
+        # An empty shard has no address to tell it by.
+        key = (_merging.identity(entry, read), dtype) if local.numel() else entry
+        if key not in self._merged:
+            self._merged[key] = entry, torch.empty_like(local, dtype=dtype)
+        first, copy = self._merged[key]
 
+        def update() -> None:
+            if first is not entry and _merging.identity(entry, read) != _merging.identity(
+                first, read
+            ):
+                raise LayoutError(
+                    f"{first.name!r} and {entry.name!r} no longer have one adapter; make a new "
+                    "publisher"
+                )
+            # A tied one writes nothing, but joins the gathers of ranks that cannot tell the tie.
+            base = entry.current()
+            sources, outputs = (
+                boxes_of(entry.path, base, each) if first is entry else [] for each in (None, copy)
+            )
+            _merging.merge(entry, read, sources, outputs)
 
-def _free_address(ranks: Ranks) -> str:
-    if len(set(ranks.gather(socket.gethostname()))) == 1:
-        return "127.0.0.1:0"
-    host = os.environ.get("MASTER_ADDR") if torch.distributed.get_rank() == 0 else None
-    return f"[{host}]:0" if host and ":" in host else f"{host or '0.0.0.0'}:0"
+        self._preparations.append(update)
+        return copy
+
+    def _declare_converted(self, converted: Converted, served: dict[str, PublishAs]) -> None:
+        dtype = converted.sources[0].dtype
+        copies = {
+            name: torch.empty(converted.shapes[name], dtype=dtype, device=self._device)
+            for name in served
+        }
+
+        def value_of(entry: Entry) -> torch.Tensor:
+            base = whole(entry.current())
+            if not (self._merging and entry.layers):
+                return base
+            merged, corner = torch.empty_like(base), (0,) * base.ndim
+            _merging.merge(entry, self._inventory.read, [Box(base, corner)], [Box(merged, corner)])
+            return merged
+
+        def update() -> None:
+            made = converted.convert([value_of(entry) for entry in converted.sources])
+            for name, values in zip(converted.shapes, made, strict=True):
+                if name in copies:
+                    copies[name].copy_(values)
+
+        self._preparations.append(update)
+        for name, copy in copies.items():
+            self.add(name, copy, **served[name])

@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import logging
+import os
 import uuid
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -7,26 +9,35 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 import weightwire
-from weightwire import State, Update, Version
+from weightwire import Comparison, PublishedTensor, State, Update, Version
 from weightwire._errors import UsageError, refuse_layout
 from weightwire._names import sum_up
 from weightwire._options import SubscriberOptions
 from weightwire._subscriber import Contents, ProgressCallback, RefreshHook, named_view
 from weightwire._views import view_of
-from weightwire.torch._boxes import is_dtensor, local_part
-from weightwire.torch._inventory import Entry, Inventory, Patterns, Rename, collisions
+from weightwire.torch._boxes import Box, FlatShard, Part, is_dtensor, local_part
+from weightwire.torch._comparison import compare
+from weightwire.torch._entry import Entry, nothing_of
+from weightwire.torch._fillers import Fillers, needs_rounding
+from weightwire.torch._inventory import Inventory
+from weightwire.torch._matching import Matching
+from weightwire.torch._patterns import Patterns, Rename, renamed
 from weightwire.torch._ranks import Ranks, default_group
 from weightwire.torch._streams import on_stream
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+_log = logging.getLogger("weightwire")
+
 
 class Subscriber(weightwire.Subscriber):
-    """A subscriber that has declared `module`'s parameters and persistent buffers, and has started.
+    """A subscriber that has declared all of `module`'s state, and has started.
 
     Call `sync` before the first forward pass, and `advance` or `install` between later ones. Each
-    of the module's tensors must be published, and each published tensor must have a place.
+    of the module's tensors must be published, and each published tensor must have a place. A
+    transformers model takes the names and layouts that `from_pretrained` takes, and a tensor that
+    is served wider than the module holds it is rounded.
 
     A module with DTensors is one replica with the other ranks of its mesh, or of `group`. All of
     them then make each call to this constructor, `sync`, `sync_to`, `move_to`, `advance` and a bare
@@ -69,27 +80,34 @@ class Subscriber(weightwire.Subscriber):
         options.setdefault("require_all", True)
         super().__init__(address, **options)
         self._address = address
-        self._inventory = ranks.together(lambda: Inventory(module, rename, checkpoint_names))
-        published = ranks.together(lambda: weightwire.query_tensors(address, timeout, **options))
-        chosen = self._choose({each.name: each.shape for each in published}, ignore)
-        self.names = {entry.path: names for entry, names in chosen.items()}
-        self._scalings = {names[0]: entry for entry, names in chosen.items() if entry.scales}
+        self._ignored = Patterns("ignore", ignore)
+        self._rename, self._checkpoint_names = rename, checkpoint_names
+        self._inventory = ranks.together(lambda: Inventory(module))
+        tensors = ranks.together(lambda: weightwire.query_tensors(address, timeout, **options))
+        published = {each.name: each for each in tensors}
+        matching = self._match(published)
+        filled = matching.names()
+        self.names = {entry.path: names for entry, names in filled.items()}
+        self._declared = set(filled)
         self._refresh_hook = refresh_hook
         #: The last switch, whoever called for it.
         self._update: Update | None = None
 
-        device = next((local_part(entry.current()).device for entry in chosen), "cpu")
+        in_place = (local_part(entry.current()).device for entry in filled if not entry.is_copy)
+        device = next(in_place, torch.device("cpu"))
+        self._fillers = Fillers(published, device)
 
         def start() -> None:
-            for entry, names in chosen.items():
-                self._declare_entry(entry, names)
+            with torch.inference_mode(False):
+                self._declare_all(matching, published)
             # An empty view tells the library that leaving it out is meant.
-            for each in published:
-                if each.name in self._unneeded:
+            for each in tensors:
+                if each.name in matching.unneeded:
                     # A scalar has no empty view, so it gets a place of its own.
-                    nothing = torch.empty([0] * len(each.shape), dtype=getattr(torch, each.dtype))
-                    self.add(each.name, nothing.to(device), each.shape)
-            for name in self._inventory.transient:
+                    dtype = getattr(torch, each.dtype, torch.uint8)
+                    nothing = torch.empty([0] * len(each.shape), dtype=dtype, device=device)
+                    self.add(each.name, nothing, each.shape, dtype=each.dtype)
+            for name in self._inventory.walk.transient + matching.left_alone:
                 self.add_engine_owned(name)
             self.set_refresh_hook(self._refresh)
             self.start()
@@ -188,52 +206,44 @@ class Subscriber(weightwire.Subscriber):
         stream: object = None,
     ) -> None:
         """Follows the module's tensors to where they are now."""
-        self._inventory.reshard()
+        self._inventory.refresh("subscriber", self._matters, merging=False, force=True)
         super().rebind(relocations, contents, stream)
 
+    def compare_with_checkpoint(self, path: str | os.PathLike[str]) -> Comparison:
+        """Compares all of the module's tensors with what its loader makes of a checkpoint.
+
+        The lists have the module's own names. `undeclared` has its tensors that no update reaches,
+        and the checkpoint's that it has no place for. Each rank compares its own shards.
+        """
+        self._require_in_place("compare_with_checkpoint()")
+        return compare(self._inventory, self._declared, path, self._rename, self._checkpoint_names)
+
     def _require_in_place(self, call: str) -> None:
-        self._inventory.reshard()
+        self._inventory.refresh("subscriber", self._matters, merging=False)
         super()._require_in_place(call)
 
-    def _choose(
-        self, published: dict[str, tuple[int, ...]], ignore: Iterable[str]
-    ) -> dict[Entry, list[str]]:
-        """What this rank declares. Raises on all ranks alike."""
-        ignored = Patterns("ignore", ignore)
-        chosen: dict[Entry, list[str]] = {}
-        missing: list[tuple[Entry, str]] = []
-        problems = []
-        for entry in self._inventory.entries:
-            for name, cut in entry.cuts.items():
-                if ignored.matching(name):
-                    self._inventory.transient.append(name)
-                elif name not in published:
-                    missing.append((entry, name))
-                else:
-                    chosen.setdefault(entry, []).append(name)
-                    if published[name] != cut.shape:
-                        problems.append(
-                            f"{name!r} is {list(cut.shape)} here, and {list(published[name])} on "
-                            "the trainer"
-                        )
-        # A checkpoint has a tied tensor under one of its names.
-        filled = {id(e.current()) for e, names in chosen.items() if len(names) == len(e.cuts)}
-        unfilled = {name: e.path for e, name in missing if id(e.current()) not in filled}
-        problems += [
-            f"{name!r} is not published, so nothing fills {path!r}"
-            for name, path in unfilled.items()
-        ]
-        problems += collisions(chosen)
+    def _matters(self, entry: Entry) -> bool:
+        """Whether updates must reach `entry`, which may be of a later walk."""
+        return not self._ignored.matching(renamed(entry.name, self._rename))
+
+    def _match(self, published: dict[str, PublishedTensor]) -> Matching:
+        """Raises on all ranks alike."""
+        inventory, ignored = self._inventory, self._ignored
+        shapes = {name: each.shape for name, each in published.items()}
+        matching = self._ranks.together(
+            lambda: Matching(inventory, shapes, ignored, self._rename, self._checkpoint_names)
+        )
+        problems = matching.problems()
         problems += [
             f"{path!r} has its adapter merged or disabled; undo that"
-            for layer, (path, _) in self._inventory.lora_layers.items()
+            for layer, (path, _) in inventory.walk.adapted.items()
             if layer.merged or layer.disable_adapters
         ]
+        if any(isinstance(entry.current(), FlatShard) for entry in inventory.entries):
+            problems = ["ZeRO-3 and FSDP1 can only publish; give an engine whole tensors or FSDP2"]
 
-        own = {name for names in chosen.values() for name in names}
-        self._unneeded = {name for name in published if ignored.matching(name)}
-        own |= self._unneeded
-        told = self._ranks.gather((problems, ignored.used, own, list(unfilled)))
+        own = problems, ignored.used, matching.asked_for(), list(matching.unfilled())
+        told = self._ranks.gather(own)
         problems = list(dict.fromkeys(problem for each in told for problem in each[0]))
         used = set().union(*(each[2] for each in told))
         unused = [name for name in published if name not in used]
@@ -244,26 +254,83 @@ class Subscriber(weightwire.Subscriber):
         refuse_layout(
             "the module does not match the trainer's; see `rename` and `ignore`", problems
         )
-        return chosen
+        return matching
 
-    def _declare_entry(self, entry: Entry, names: list[str]) -> None:
-        boxes = entry.boxes()
-        for name in names:
-            for box in boxes[name]:
-                view = view_of(name, box.tensor, written=True)
-                self._core.add(named_view(name, view, entry.cuts[name].shape, box.offset))
-        entry.watch(self._holdings)
+    def _declare_all(self, matching: Matching, published: dict[str, PublishedTensor]) -> None:
+        #: The first adapter's factor at each address.
+        factors: dict[int, Entry] = {}
+        for entry, parts in matching.parts.items():
+            name = parts[0].name
+            if entry.is_copy:
+                self._declare_buffer(name, published[name].shape, self._fillers.stored(entry, name))
+                continue
+            tensor = local_part(entry.current())
+            is_factor = entry.adapter_of and tensor.numel()
+            owner = factors.setdefault(tensor.data_ptr(), entry) if is_factor else entry
+            if owner.current() is entry.current():
+                self._declare_entry(entry, parts, published)
+            else:
+                buffer = self._fillers.checked(entry, name, owner)
+                self._declare_buffer(name, published[name].shape, buffer)
+        for loaded in matching.loaded:
+            for name, buffer in self._fillers.converted(loaded).items():
+                self._declare_buffer(name, published[name].shape, buffer)
+        _warn_of_dtypes(matching, published, self._fillers.rounded_bytes)
+
+    def _declare_entry(
+        self, entry: Entry, parts: list[Part], published: dict[str, PublishedTensor]
+    ) -> None:
+        held, in_place = entry.held(), False
+        for part in parts:
+            if needs_rounding(published[part.name], entry.dtype):
+                dtype = getattr(torch, published[part.name].dtype)
+                for buffer in self._fillers.rounded(entry, part) or [nothing_of(part, dtype)]:
+                    self._declare_buffer(part.name, part.shape, buffer)
+                continue
+            boxes = part.boxes(held)
+            in_place |= bool(boxes)
+            for box in boxes or [nothing_of(part, entry.dtype)]:
+                view = view_of(part.name, box.tensor, written=True)
+                self._core.add(named_view(part.name, view, part.shape, box.offset))
+        if in_place:
+            entry.watch(self._holdings)
+
+    def _declare_buffer(self, name: str, shape: tuple[int, ...], buffer: Box) -> None:
+        self.add(name, buffer.tensor, shape, buffer.offset)
 
     def _refresh(self, update: Update, stream: int) -> None:
         self._update = update
-        if not self._scalings and self._refresh_hook is None:
+        if not self._fillers and self._refresh_hook is None:
             return
         with on_stream(stream, self._holdings.torch_gpu):
-            for name in self._scalings.keys() & update.changed:
-                entry = self._scalings[name]
-                entry.adapter_of.scaling[entry.scales] = float(entry.current())
+            self._fillers.fill(lambda: update.changed)
             if self._refresh_hook is not None:
                 self._refresh_hook(update, stream)
+
+
+def _warn_of_dtypes(
+    matching: Matching, published: dict[str, PublishedTensor], rounded_bytes: int
+) -> None:
+    entries = [entry for entry in matching.parts if entry.is_parameter and not entry.adapter_of]
+    if rounded_bytes > sum(local_part(entry.current()).nbytes for entry in entries) // 8:
+        _log.warning(
+            "%.1f MiB of tensors are served in another dtype than this module's, and are rounded "
+            "through buffers at each update; serve_as on the trainer saves that memory and time",
+            rounded_bytes / 2**20,
+        )
+    widened = [
+        entry.name
+        for entry in entries
+        if entry.dtype == torch.float32
+        and published[matching.parts[entry][0].name].dtype in ("bfloat16", "float16")
+    ]
+    if widened and any(entry.dtype in (torch.bfloat16, torch.float16) for entry in entries):
+        _log.warning(
+            "this module keeps %d tensors in float32 that are served in 16 bits, such as %r; if "
+            "the trainer has them in float32, keep them so with `overrides` or --keep-float32",
+            len(widened),
+            widened[0],
+        )
 
 
 def _group_of(module: object) -> Any:

@@ -38,5 +38,7 @@ def register() -> None:
         )
 
     from weightwire.vllm._hooks import hook_engine_core
+    from weightwire.vllm._routes import hook_server
 
     hook_engine_core()
+    hook_server()

@@ -8,11 +8,8 @@ from typing import Any, NamedTuple
 import weightwire
 from weightwire import UsageError, Version
 from weightwire._options import require_text, whole_number
-from weightwire.vllm._follower import Follower
+from weightwire.vllm._follower import PATIENCE, Follower
 from weightwire.vllm._settings import Settings
-
-#: An engine that is serving stands still while it dials.
-_PATIENCE = 5.0
 
 
 class _Waiter(NamedTuple):
@@ -37,7 +34,7 @@ class Calls:
             case "init_weight_transfer_engine":
                 settings = Settings.parse(given)
                 self._take_engine()
-                follower.join(settings, min(settings.timeout, _PATIENCE))
+                follower.join(settings, min(settings.timeout, PATIENCE))
             case "update_weights":
                 return self._update(given)
             case "shutdown_weight_transfer_engine":
@@ -76,7 +73,8 @@ class Calls:
     def _update(self, given: object) -> object:
         """The engine installs by itself, so the caller waits and the engine does not."""
         wanted = _wanted_in(given)
-        self._follower.require_following()
+        if not self._follower.lookout:
+            self._follower.require_following()
         if hasattr(self._core, "input_queue") and not self._paused_in_lockstep():
             waiter = _Waiter(wanted, time.monotonic() + self._follower.timeout, Future())
             self._waiters.append(waiter)
@@ -96,7 +94,7 @@ class Calls:
     def _take_engine(self) -> None:
         # One that follows a trainer may start a step at any time, to install.
         may_step = self._follower.lockstep and (
-            self._follower.replica or self._core.engines_running
+            self._follower.replica or self._follower.lookout or self._core.engines_running
         )
         if may_step and not self._paused_in_lockstep():
             raise UsageError("data-parallel engines take this call only when paused; pause first")

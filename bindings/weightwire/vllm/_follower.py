@@ -17,6 +17,7 @@ import weightwire
 from weightwire import State, UsageError, Version
 from weightwire.torch._ranks import Ranks
 from weightwire.vllm._caches import Caches
+from weightwire.vllm._lookout import Lookout
 from weightwire.vllm._rank import Reply, serve
 from weightwire.vllm._replica import Replica
 from weightwire.vllm._settings import Settings, require_followable
@@ -25,6 +26,8 @@ _log = init_logger("vllm.weightwire")
 
 #: How long one attempt to get a version keeps the core from its other calls.
 _ATTEMPT = 1.0
+#: An engine that is serving stands still while it dials.
+PATIENCE = 5.0
 
 
 class Follower:
@@ -35,6 +38,8 @@ class Follower:
         self.lockstep = self.cores.size > 1
         self.caches = Caches()
         self.replica: Replica | None = None
+        #: Set while it is to join a trainer that has not come.
+        self.lookout: Lookout | None = None
         self.timeout = 0.0
         #: What vLLM calls weights that are not a trainer's.
         self.own_label: str = core.get_weight_version()
@@ -54,13 +59,22 @@ class Follower:
     def reserve(self) -> None:
         self._core.model_executor.collective_rpc(serve, args=("reserve",))
 
+    def join_later(self, settings: Settings) -> None:
+        """Joins once the trainer has published. It holds requests, or serves its checkpoint."""
+        require_followable(self._core.vllm_config)
+        self.reserve()
+        self.lookout, self.timeout = Lookout(settings), settings.timeout
+        self.own_label = "checkpoint"
+        if settings.before_trainer == "hold":
+            self._lose(self.lookout.trouble)
+
     def join(self, settings: Settings, patience: float) -> None:
         """Waits that long for the trainer to answer. Requests are then held until it publishes."""
         require_followable(self._core.vllm_config)
         self._require_awake()
         _log.info("weightwire is dialling the trainer at %s", settings.address)
         replica = Replica(self._core, self.cores, settings, patience)
-        self.leave()
+        self._leave_replica()
         replica.start()
         self.timeout, self._drifts = settings.timeout, 0
         self._lose("the trainer has yet to send its weights")
@@ -71,8 +85,18 @@ class Follower:
             replica.close()
             raise
         self.replica = replica
+        self._stop_looking()
 
     def leave(self) -> None:
+        self._stop_looking()
+        self._leave_replica()
+
+    def _stop_looking(self) -> None:
+        if self.lookout:
+            self.lookout.close()
+        self.lookout = None
+
+    def _leave_replica(self) -> None:
         if self.replica:
             self._confirm_install()
             replica, self.replica = self.replica, None
@@ -96,7 +120,9 @@ class Follower:
         """Holds the engine until it `serves` that."""
         deadline = time.monotonic() + self.timeout
         while True:
-            self.sync(wanted if isinstance(wanted, int) else wanted.step)
+            self._join_if_found(lambda: None)
+            if not self.lookout:
+                self.sync(wanted if isinstance(wanted, int) else wanted.step)
             # That step may be of the epoch before, if the engine has yet to hear of the new one.
             if not any(self.cores.gather(not self.serves(wanted))):
                 return
@@ -107,19 +133,23 @@ class Follower:
     def serves(self, wanted: int | Version) -> bool:
         """For any thread: whether all ranks have that version, or a later step of its epoch.
 
-        A bare step is one of the trainer's epoch.
+        A bare step is one of the epoch of the trainer that answers now.
         """
         version, unconfirmed = self._version, self._install
         if version is None or unconfirmed or version != self._version:
             return False
         if isinstance(wanted, Version):
             return version.epoch == wanted.epoch and version.step >= wanted.step
-        own = self.require_following().own
-        latest = own.latest
-        if latest is None or version.epoch != latest.epoch:
+        replica = self.require_following()
+        if version.step < wanted or replica.own.state == State.DISCONNECTED:
             return False
-        # The caller may be a trainer that has resumed from an older step, and is not reached yet.
-        return version.step == wanted if own.state == State.DISCONNECTED else version.step >= wanted
+        # The caller may be a trainer that has resumed from an older step. This engine hears of that
+        # only later, so its own idea of the epoch will not do.
+        try:
+            committed = replica.settings.query_committed()
+        except weightwire.Error:
+            return False
+        return committed is not None and committed.epoch == version.epoch
 
     def not_live(self, wanted: int | Version) -> weightwire.TimeoutError:
         what = f"step {wanted}" if isinstance(wanted, int) else f"version {wanted.cache_key}"
@@ -136,7 +166,9 @@ class Follower:
 
     def wants_to_advance(self) -> bool:
         """For any thread."""
-        replica = self.replica
+        replica, lookout = self.replica, self.lookout
+        if lookout:
+            return lookout.found is not None and not self._asleep
         with contextlib.suppress(weightwire.Error):  # it has just been closed
             if replica and not self._asleep:
                 return self._lost_at is not None or replica.has_news()
@@ -144,6 +176,7 @@ class Follower:
 
     def advance(self, wait: bool, make_way: Callable[[], None] = lambda: None) -> None:
         """Between two batches. Unless it must `wait`, it leaves an install to the workers."""
+        self._join_if_found(make_way)
         if self.replica is None or self._asleep:
             return
         if self._install and not wait:
@@ -210,6 +243,20 @@ class Follower:
         self.caches.switch(None)
         return result
 
+    def _join_if_found(self, make_way: Callable[[], None]) -> None:
+        lookout = self.lookout
+        if lookout is None or self._asleep:
+            return
+        found = lookout.found
+        if all(self.cores.gather(found)):
+            make_way()
+            try:
+                return self.join(lookout.settings, min(self.timeout, PATIENCE))
+            except weightwire.Error as error:
+                lookout.failed_to_join(found, error)
+        if self._lost_at is not None:
+            self._trouble = lookout.trouble
+
     def _require_awake(self) -> None:
         if self._asleep:
             raise UsageError("the engine is asleep; wake its weights first")
@@ -247,11 +294,20 @@ class Follower:
     def _give_up_on_requests(self, waited: float) -> None:
         if waited < self.timeout:
             return
+        scheduler, now = self._core.scheduler, time.time()
+        # An engine that waits for its first trainer gives each request the whole time.
+        late = [
+            name
+            for name, request in scheduler.requests.items()
+            if not self.lookout or now - request.arrival_time >= self.timeout
+        ]
+        if self.lookout and not late:
+            return
         why = f"the engine has had no version of the weights for {waited:.0f} s: {self._trouble}"
         if not hasattr(self._core, "output_queue"):  # it runs in its caller's process
             raise weightwire.TimeoutError(why)
         error = RequestError("no_weights", why, retryable=True)
-        for request in self._core.scheduler.finish_requests(None, RequestStatus.FINISHED_ERROR):
+        for request in scheduler.finish_requests(late, RequestStatus.FINISHED_ERROR):
             self._core._send_finish_outputs_to_client(
                 [request.request_id], request.client_index, FinishReason.ERROR, error
             )

@@ -54,8 +54,9 @@ class Hooks:
         _wrap(core, "_initialize_effective_attention_block_size", self._on_scheduler_made)
         if options is None:
             self._follower.reserve()
+        elif (settings := Settings.parse(options)).before_trainer != "wait":
+            self._follower.join_later(settings)
         else:
-            settings = Settings.parse(options)
             self._follower.join(settings, settings.timeout)
             self._follower.sync(None)
 
@@ -157,6 +158,8 @@ class Hooks:
 
     def _shutdown(self, plain: Any) -> None:
         self._closed.set()
+        if self._follower.lookout:
+            self._follower.lookout.close()
         if self._follower.replica:
             self._follower.replica.own.close()
         plain()

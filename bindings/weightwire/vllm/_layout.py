@@ -16,8 +16,9 @@ from vllm.model_executor.utils import weights_already_processed
 from weightwire import LayoutError, PublishedTensor
 from weightwire._errors import refuse_layout
 from weightwire._names import sum_up
-from weightwire.torch._inventory import Patterns
-from weightwire.vllm._tracing import Piece, Recorder, storage_of
+from weightwire.torch._fillers import needs_rounding
+from weightwire.torch._patterns import Patterns
+from weightwire.torch._tracing import Piece, Recorder, storage_of
 
 MISMATCH = "vLLM's model does not match the trainer's"
 
@@ -51,6 +52,12 @@ class Layout:
         self.refuse_repacked([weight.path for weight in self.followed if _is_repacked(weight)])
         self.left_alone = self._require_filled(weights, recorder, ignored)
 
+        # The loader rounds these, and an install cannot.
+        recorder.computed |= {
+            piece.name
+            for piece in recorder.pieces
+            if needs_rounding(self.published[piece.name], piece.place.dtype)
+        }
         #: What the loader computes from, rather than copies. It runs again on these at an update.
         self.buffers = {
             name: torch.empty(each.shape, dtype=getattr(torch, each.dtype), device=worker.device)

@@ -15,7 +15,7 @@ from vllm.v1.worker.extensible_kv_cache import kv_cache_lent_for_weight_update
 from weightwire import Error, PublishedTensor, State, Subscriber, UsageError, Version
 from weightwire._subscriber import named_view
 from weightwire._views import view_of
-from weightwire.torch._inventory import Patterns
+from weightwire.torch._patterns import Patterns
 from weightwire.torch._ranks import Ranks
 from weightwire.vllm._layout import Layout
 from weightwire.vllm._rehearsal import rehearse
@@ -105,12 +105,18 @@ class Rank(WeightTransferEngine):
         ):
             self._derives = rehearse(layout, self.worker)
         torch.accelerator.empty_cache()
+        buffered = sum(each.nbytes for each in layout.buffers.values())
+        if buffered > sum(each.nbytes for each in self.model.parameters()) // 8:
+            _log.warning(
+                "much of the model goes through buffers, which makes each update slow; if the "
+                "trainer's dtype is wider than the engine's, give it serve_as"
+            )
         _log.info(
             "weightwire has checked %d views against vLLM's loader. %d tensors of %.1f MiB go "
             "through buffers, and updates %s vLLM's post-load step.",
             len(layout.pieces) - len(layout.buffers),
             len(layout.buffers),
-            sum(each.nbytes for each in layout.buffers.values()) / 2**20,
+            buffered / 2**20,
             "end with" if self._derives else "do not need",
         )
 

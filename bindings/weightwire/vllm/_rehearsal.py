@@ -11,8 +11,8 @@ import torch
 from vllm.model_executor.model_loader.reload import layerwise
 
 from weightwire import PublishedTensor
+from weightwire.torch._tracing import box_of, storage_of
 from weightwire.vllm._layout import Layout, put_back_afterwards
-from weightwire.vllm._tracing import box_of, storage_of
 
 _CHUNK = 1 << 22
 _HELPERS = ("impl", "quant_method", "moe_quant_config")

@@ -18,7 +18,7 @@ import torch
 
 from weightwire import Error, PublishedTensor, State, Subscriber, Version
 from weightwire._errors import refuse_layout
-from weightwire.torch._inventory import Patterns
+from weightwire.torch._patterns import Patterns
 from weightwire.torch._ranks import Ranks
 from weightwire.vllm._layout import MISMATCH
 from weightwire.vllm._rank import Box, Reply, serve
@@ -29,7 +29,7 @@ class Replica:
     """Making one changes nothing. Functions that wait are collective over `cores`."""
 
     def __init__(self, core: Any, cores: Ranks, settings: Settings, timeout: float) -> None:
-        self._executor, self._cores, self._settings = core.model_executor, cores, settings
+        self._executor, self._cores, self.settings = core.model_executor, cores, settings
         self._parallel = core.vllm_config.parallel_config
         self._state = State.NEEDS_SYNC
         #: How often an audit has found drift, and why the ranks last failed to reach one version.
@@ -42,7 +42,7 @@ class Replica:
 
     def start(self) -> None:
         """Connects all ranks, and writes nothing."""
-        cores, settings, parallel = self._cores, self._settings, self._parallel
+        cores, settings, parallel = self._cores, self.settings, self._parallel
         name = settings.options.get("replica")
         if name and cores.size == 1 and parallel.data_parallel_index:
             name += f"-{parallel.data_parallel_index}"

@@ -8,11 +8,21 @@ from typing import Any
 
 import vllm
 
-from weightwire import PublishedTensor, SubscriberOptions, UsageError, _core, query_tensors
-from weightwire._options import fill, require_text, seconds
+from weightwire import (
+    PublishedTensor,
+    SubscriberOptions,
+    UsageError,
+    Version,
+    _core,
+    query_status,
+    query_tensors,
+)
+from weightwire._options import choice, fill, require_text, seconds
 
 RELEASE = "0.35"
 _ANY_RELEASE = "WEIGHTWIRE_ANY_VLLM"
+_INQUIRY = 2.0
+_BEFORE_TRAINER = ("wait", "hold", "checkpoint")
 _SET_BY_THE_PLUGIN = ("rank", "world_size", "require_all", "connect_timeout")
 
 
@@ -23,6 +33,8 @@ class Settings:
     timeout: float
     ignore: tuple[str, ...]
     options: dict[str, Any]
+    #: What the engine does until the trainer has published: one of `_BEFORE_TRAINER`.
+    before_trainer: str = "wait"
 
     @staticmethod
     def parse(given: object) -> "Settings":
@@ -33,6 +45,8 @@ class Settings:
             raise UsageError("vLLM logs its options; give token_file, or set WEIGHTWIRE_TOKEN")
         address = require_text("the address", options.pop("address"))
         timeout = seconds(options.pop("timeout", 300))
+        before_trainer = options.pop("before_trainer", "wait")
+        choice("before_trainer", before_trainer, _BEFORE_TRAINER)
         ignore = options.pop("ignore", ())
         if not isinstance(ignore, list | tuple):
             ignore = [ignore]
@@ -40,7 +54,7 @@ class Settings:
         if unknown := options.keys() - known:
             raise UsageError(
                 f"weightwire has no option {', '.join(sorted(unknown))}; there are address, "
-                f"timeout, ignore, {', '.join(sorted(known))}"
+                f"timeout, before_trainer, ignore, {', '.join(sorted(known))}"
             )
         if not timeout > 0:
             raise UsageError(f"the timeout is {timeout}; give more than 0 seconds")
@@ -48,7 +62,13 @@ class Settings:
             raise UsageError("vLLM's scheduler cannot join over nccl; use verbs, ucx or tcp")
         fill(_core.SubscriberOptions(), options)
         patterns = tuple(require_text("a pattern in `ignore`", each) for each in ignore)
-        return Settings(address, timeout, patterns, options | {"connect_timeout": timeout})
+        options["connect_timeout"] = timeout
+        return Settings(address, timeout, patterns, options, before_trainer)
+
+    def query_committed(self) -> Version | None:
+        """Asks whichever trainer is at the address now, over a new connection."""
+        access = {key: self.options.get(key) for key in ("token_file", "run")}
+        return query_status(self.address, timeout=_INQUIRY, **access).committed
 
     def query_tensors(self, timeout: float) -> list[PublishedTensor]:
         return query_tensors(self.address, timeout, **self.options | {"connect_timeout": timeout})

@@ -32,10 +32,11 @@ inline Tensor view(const std::string& name, const at::Tensor& tensor) {
       {at::kInt, DType::kInt32},
       {at::kLong, DType::kInt64},
       {at::kByte, DType::kUInt8},
-      {at::kBool, DType::kBool}};
+      {at::kBool, DType::kBool},
+      {at::kComplexFloat, DType::kComplex64}};
   const std::string refusal = "cannot use '" + name + "': ";
   if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_nested() ||
-      tensor.is_neg() || !(tensor.is_cpu() || tensor.is_cuda())) {
+      tensor.is_neg() || tensor.is_conj() || !(tensor.is_cpu() || tensor.is_cuda())) {
     throw LayoutError(refusal + "it is not a dense tensor with memory on a CPU or a GPU");
   }
   for (const auto& [theirs, ours] : kTypes) {

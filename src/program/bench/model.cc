@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/failure.h"
+#include "checkpoint/roles.h"
 
 namespace weightwire::bench {
 namespace {

@@ -135,6 +135,10 @@ Command add_publish(CLI::App& program) {
          },
          "Narrow float32 tensors")
       ->transform(CLI::IsMember({"bfloat16", "bf16", "float16", "fp16"}, CLI::ignore_case));
+  app->add_option("--keep-float32", job->as.keep_float32,
+                  "More tensors that --serve-as keeps in float32, beside routers and scales")
+      ->type_name("PATTERN")
+      ->allow_extra_args(false);
   app->add_flag("--allow-nonfinite", job->as.allow_nonfinite,
                 "Serve NaNs and infinities, as masks have them");
   app->add_flag("--allow-unscaled-fp8", job->options.allow_unscaled_fp8,

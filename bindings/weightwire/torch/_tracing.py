@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 _aten = torch.ops.aten
 _COPIES = (_aten.clone.default, _aten._to_copy.default)
-#: Past this, a buffer and a second copy cost less than the views.
+_JOINS = (_aten.cat.default, _aten.stack.default)
+#: Past this for one tensor, a buffer and a second copy cost less than the views.
 _MOST_PIECES = 1024
 
 
@@ -45,6 +46,8 @@ class Recorder(TorchDispatchMode):
         self._placeholders: dict[int, tuple[str, torch.Tensor]] = {}
         #: Each temporary copy, and what it is a copy of.
         self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        #: Each concatenation, with the tensors that it is made of, and the axis of the join.
+        self._joins: dict[int, tuple[torch.Tensor, list[torch.Tensor], int]] = {}
         #: So that no storage's identity is used twice.
         self._alive: list[torch.Tensor] = []
 
@@ -76,6 +79,11 @@ class Recorder(TorchDispatchMode):
                 self._alive.append(tensor)
             if func in _COPIES:
                 self._copies[storage_of(result)] = result.detach(), args[0]
+            elif func in _JOINS:
+                axis = kwargs.get("dim", args[1] if len(args) > 1 else 0) % result.ndim
+                stacked = func is _aten.stack.default
+                members = [each.unsqueeze(axis) if stacked else each for each in args[0]]
+                self._joins[storage_of(result)] = result.detach(), members, axis
         return result
 
     def _origins_of(self, *values: object) -> set[str]:
@@ -93,6 +101,7 @@ class Recorder(TorchDispatchMode):
             # Its values are no longer those of what it was copied from.
             self._placeholders.pop(storage, None)
             self._copies.pop(storage, None)
+            self._joins.pop(storage, None)
             return target if names or target.is_meta else func(*args, **kwargs)
         if replaces:
             region = target.storage_offset(), tuple(target.shape), target.stride()
@@ -105,8 +114,10 @@ class Recorder(TorchDispatchMode):
         return target
 
     def _locate(self, source: torch.Tensor, place: torch.Tensor) -> list[Piece] | None:
-        """None unless `source` is made of boxes of one placeholder."""
+        """None unless `source` is made of boxes of placeholders."""
         storage = storage_of(source)
+        if storage in self._joins:
+            return self._locate_in_join(source, place)
         name, whole = self._placeholders.get(storage, (None, None))
         whole, original = self._copies.get(storage, (whole, None))
         if whole is None or whole.element_size() != source.element_size():
@@ -119,7 +130,29 @@ class Recorder(TorchDispatchMode):
                 pieces += found
             else:
                 return None
-            if len(pieces) > _MOST_PIECES:
+            if len(pieces) > _MOST_PIECES * len(self.origins[storage]):
+                return None
+        return pieces
+
+    def _locate_in_join(self, source: torch.Tensor, place: torch.Tensor) -> list[Piece] | None:
+        whole, members, axis = self._joins[storage_of(source)]
+        if whole.element_size() != source.element_size():
+            return None
+        pieces: list[Piece] = []
+        for offset, box in boxes(source.expand(place.shape), place, whole):
+            end = 0
+            for member in filter(torch.Tensor.numel, members):
+                start, end = end, end + member.shape[axis]
+                first, last = max(start, offset[axis]), min(end, offset[axis] + box.shape[axis])
+                if first >= last:
+                    continue
+                share = box.narrow(axis, first - offset[axis], last - first)
+                corner = (*offset[:axis], first - start, *offset[axis + 1 :])
+                found = self._locate(box_of(member, corner, share.shape), share)
+                if found is None:
+                    return None
+                pieces += found
+            if len(pieces) > _MOST_PIECES * len(self.origins[storage_of(source)]):
                 return None
         return pieces
 
