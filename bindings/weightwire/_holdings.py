@@ -23,7 +23,10 @@ class _Holding:
     current: Callable[[], Any] | None
 
     def has_moved(self) -> bool:
-        return self.current is not None and self.current().data_ptr() != self.view.address
+        try:
+            return self.current is not None and self.current().data_ptr() != self.view.address
+        except KeyError:  # its module no longer has it
+            return True
 
 
 class Holdings:

@@ -1,10 +1,12 @@
 """Megatron-Core trains a small mixture of experts on four ranks, and a transformers engine follows."""
 
 import argparse
+import logging
 import os
 import queue
 import sys
 import tempfile
+import warnings
 from typing import Any
 
 import torch
@@ -51,6 +53,9 @@ def train(rank: int, flags: argparse.Namespace, meeting: str, to_engine: Any) ->
         torch.set_num_threads(1)
     else:
         torch.cuda.set_device(rank)
+    # Each rank would repeat Megatron's notes on the optional packages that it lacks.
+    warnings.simplefilter("ignore")
+    logging.getLogger("megatron").setLevel(logging.ERROR)
     from megatron.core import parallel_state
     from training import Layout, Training
 
@@ -61,7 +66,7 @@ def train(rank: int, flags: argparse.Namespace, meeting: str, to_engine: Any) ->
     layout = Layout(
         flags.tp, flags.pp, flags.vpp if min(flags.pp, flags.vpp) > 1 else None, flags.ep
     )
-    training = Training(MODEL, layout, flags.lr, **ARCHITECTURE, sequence_parallel=False)
+    training = Training(MODEL, layout, flags.lr, **ARCHITECTURE)
 
     with weightwire.megatron.Publisher(training.chunks, config=MODEL) as publisher:
         if rank == 0:
@@ -136,7 +141,11 @@ def main() -> int:
         ranks = torch.multiprocessing.spawn(
             train, (flags, meeting, messages), RANKS, join=False, daemon=True
         )
-        return serve(flags, ranks, messages)
+        try:
+            return serve(flags, ranks, messages)
+        except weightwire.Error:
+            ranks.join(timeout=10)  # a rank's own error says more
+            raise
 
 
 if __name__ == "__main__":

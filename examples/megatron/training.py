@@ -61,6 +61,7 @@ def megatron_config(model: Any, layout: Layout, **more: Any) -> Any:
         "use_cpu_initialization": True,
         "pipeline_dtype": more.get("params_dtype", torch.float32),
         "batch_p2p_comm": False,
+        "sequence_parallel": layout.tensor > 1 and "num_moe_experts" in more,
         "tensor_model_parallel_size": layout.tensor,
         "pipeline_model_parallel_size": layout.pipeline,
         "virtual_pipeline_model_parallel_size": layout.virtual_pipeline,

@@ -20,14 +20,25 @@ PATIENCE = 600
 class Server:
     """Leaving a `with` block ends it. On a CPU it runs on the tests' rig."""
 
-    def __init__(self, model: str, trainer: str, device: str, log: Path, *flags: object) -> None:
+    def __init__(
+        self,
+        model: str,
+        trainer: str,
+        device: str,
+        log: Path,
+        *flags: object,
+        dev_mode: bool = True,
+    ) -> None:
         self.port, self._log = free_port(), log
         command: list[object] = [Path(sys.executable).with_name("vllm"), "serve", model]
         command += ["--weight-transfer-config.backend=weightwire"]
         command += [f"--additional-config.weightwire.address={trainer}"]
         command += ["--host=127.0.0.1", f"--port={self.port}", "--max-model-len=1024"]
-        # Only for the routes that the checks and the comparison use.
-        environment = os.environ | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1"}
+        # Dev mode is only for the routes that the checks and the comparison use.
+        environment = os.environ | {
+            "VLLM_SERVER_DEV_MODE": str(int(dev_mode)),
+            "VLLM_NO_USAGE_STATS": "1",
+        }
         if device == "cpu":
             command += ["--dtype=float32", "--enforce-eager"]
             command += ["--kernel-config.enable_jit_warmup=false"]

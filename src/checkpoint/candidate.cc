@@ -65,10 +65,10 @@ void Candidate::require_sealed() {
 
 bool Candidate::is_unchanged() const {
   const auto holds = [](const FileStamp& stamp) { return stamp == FileStamp(stamp.file); };
-  const auto none_has_come = [&](const FileStamp& stamp) {
-    return stamp.inode != 0 || holds(stamp);
+  const auto is_not_new = [&](const FileStamp& stamp) {
+    return holds(stamp) || FileStamp(stamp.file).inode == 0;
   };
-  return std::ranges::all_of(stamps, holds) && std::ranges::all_of(entry_points, none_has_come);
+  return std::ranges::all_of(stamps, holds) && std::ranges::all_of(entry_points, is_not_new);
 }
 
 bool Candidate::passes_over_whole_file() const {

@@ -38,7 +38,7 @@ struct Candidate {
   /// As it was given, and the file or folder in it that has the weights.
   std::filesystem::path path;
   std::filesystem::path weights;
-  /// The folder's whole file and its index. One that comes later is a new checkpoint.
+  /// The folder's whole file and its index. If either is written, that is a new checkpoint.
   std::vector<FileStamp> entry_points;
   std::vector<StoredTensor> tensors;
   std::vector<FileStamp> stamps;

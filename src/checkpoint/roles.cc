@@ -11,8 +11,8 @@
 namespace weightwire {
 namespace {
 
-// Patterns, with spaces between them. tests/python/test_kept_float32.py checks the table against
-// what transformers loads as float32.
+// Patterns, with spaces between them. tests/trainers/test_kept_in_float32.py checks the table
+// against what transformers loads as float32.
 struct Kept {
   const char* model_types;
   const char* always;

@@ -30,6 +30,21 @@ def pair(own):
     return connect
 
 
+@pytest.fixture
+def connect(own):
+    """Connects two modules, and loads step 0."""
+    from weightwire.torch import Publisher, Subscriber  # not all tests need PyTorch
+
+    def start(trainer, engine, engine_options=None, **options):
+        publisher = own(Publisher(trainer, **options))
+        subscriber = own(Subscriber(engine, publisher.address, **(engine_options or {})))
+        publisher.publish(0)
+        subscriber.sync()
+        return publisher, subscriber
+
+    return start
+
+
 def pytest_sessionfinish(session):
     # So that CTest reports a file that could not run as skipped.
     outcomes = session.config.pluginmanager.get_plugin("terminalreporter").stats

@@ -25,10 +25,11 @@ def llama(seed=0, **changes):
     return make(transformers.LlamaConfig(**{**SIZES, **changes}), seed)
 
 
-def qwen_moe(seed=0):
+def qwen_moe(seed=0, **changes):
     # Square on purpose, so that a transposed stack has the right shape. Two ranks cut 7 unevenly.
     experts = {"num_experts": 7, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-    return make(transformers.Qwen3MoeConfig(**SIZES, **experts, tie_word_embeddings=True), seed)
+    sizes = SIZES | experts | {"tie_word_embeddings": True} | changes
+    return make(transformers.Qwen3MoeConfig(**sizes), seed)
 
 
 @torch.no_grad()

@@ -17,18 +17,6 @@ import weightwire as ww
 from weightwire.torch import Publisher, Subscriber
 
 
-@pytest.fixture
-def connect(own):
-    def start(trainer, engine, engine_options=None, **options):
-        publisher = own(Publisher(trainer, **options))
-        subscriber = own(Subscriber(engine, publisher.address, **(engine_options or {})))
-        publisher.publish(0)
-        subscriber.sync()
-        return publisher, subscriber
-
-    return start
-
-
 def with_lora(model, alpha=8, **changes):
     settings = {"target_modules": ["q_proj", "down_proj"], "init_lora_weights": False, **changes}
     return peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=alpha, **settings))

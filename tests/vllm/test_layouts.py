@@ -7,6 +7,7 @@ import transformers
 import vllm
 from common import refused
 from engines import Engine
+from safetensors.torch import save_file
 from trainers import SIZES, llama, qwen_moe
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as experts
@@ -16,6 +17,7 @@ from vllm.model_executor.layers.quantization import fp8
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeAttention
 
 import weightwire as ww
+import weightwire.torch
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -79,14 +81,14 @@ def test_fp8_blocks(trainer_of, follow, tmp_path, monkeypatch):
         fp8, "select_fp8_moe_backend", lambda *_, **__: (Fp8MoeBackend.TRITON, TritonExperts)
     )
     model = qwen_moe(hidden_size=128, moe_intermediate_size=128, head_dim=64)
-    blocks = {"serve_as": "float8_e4m3fn", "scaling": "block"}
-    trainer = trainer_of(model, serve_as="bfloat16", overrides={"*_proj.weight": blocks})
-    model.config.quantization_config = {
+    blocks = {
         "quant_method": "fp8",
         "activation_scheme": "dynamic",
         "weight_block_size": [128, 128],
         "modules_to_not_convert": [f"model.layers.{i}.mlp.gate" for i in range(2)],
     }
+    trainer = trainer_of(model, serve_as="bfloat16", quantization=blocks)
+    model.config.quantization_config = blocks
     trainer.checkpoint = str(tmp_path / "first")
     ww.save_checkpoint(trainer.address, trainer.checkpoint)
     model.config.save_pretrained(trainer.checkpoint)
@@ -155,8 +157,44 @@ def test_another_model_is_refused(trainer_of, follow, published, served, part):
     refused(ww.LayoutError, lambda: follow(trainer), part)
 
 
-def test_a_narrower_dtype_is_refused(trainer_of, follow):
-    refused(ww.LayoutError, lambda: follow(trainer_of(llama()), dtype="bfloat16"), "float32")
+def test_a_wider_dtype_is_rounded_by_the_loader(trainer_of, follow):
+    trainer = trainer_of(qwen_moe())
+    update(follow(trainer, dtype="bfloat16"), trainer)
+
+
+@pytest.mark.parametrize("kind", ["latent attention", "computed by the loader"])
+def test_what_a_model_keeps_in_float32_is_loaded_as_from_its_save(trainer_of, follow, kind):
+    trainer = trainer_of(models.make(ARCHITECTURES[kind](), 0), serve_as="bfloat16")
+    update(follow(trainer, dtype="bfloat16"), trainer)
+
+
+def test_experts_that_are_transposed_in_the_released_checkpoint(own, tmp_path):
+    text = SIZES | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
+    text["rope_parameters"] = {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "mrope_section": [4, 6, 6],
+    }
+    vision = {"depth": 1, "hidden_size": 64, "num_heads": 2, "out_hidden_size": 64}
+    vision |= {"intermediate_size": 64, "deepstack_visual_indexes": [0]}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision)
+
+    def save_as_released(model, folder):
+        model.save_pretrained(folder)
+        tensors = {n: t.mT if ".experts." in n else t for n, t in model.state_dict().items()}
+        save_file({n: t.contiguous() for n, t in tensors.items()}, folder / "model.safetensors")
+        return str(folder)
+
+    first = save_as_released(
+        transformers.Qwen3VLMoeForConditionalGeneration(config), tmp_path / "0"
+    )
+    model = transformers.AutoModelForImageTextToText.from_pretrained(first)
+    models.nudge(model, 1)
+    publisher = own(weightwire.torch.Publisher(model))
+    publisher.publish(0)
+    options = {"address": publisher.address, "ignore": "*visual.*"}
+    engine = own(Engine(first, options, language_model_only=True))
+    assert engine.ask("differences_from", save_as_released(model, tmp_path / "1")) == [[]]
 
 
 def test_ignored_tensors(trainer_of, follow):

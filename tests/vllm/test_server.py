@@ -1,21 +1,26 @@
 """`vllm serve`, through its own routes."""
 
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
+import transformers
 from common import BUILD, eventually, refused
 from engines import PROMPT
 from processes import free_port
 from server import Server
 from trainers import llama, qwen_moe
 
+import weightwire.torch
+
 
 @pytest.fixture
 def serve(own, tmp_path):
-    def start(checkpoint, address, *flags):
+    def start(checkpoint, address, *flags, **options):
         flags += ("--skip-tokenizer-init", "--worker-extension-cls=probes.Probes")
-        return own(Server(checkpoint, address, "cpu", tmp_path / f"{free_port()}.log", *flags))
+        return own(
+            Server(checkpoint, address, "cpu", tmp_path / f"{free_port()}.log", *flags, **options)
+        )
 
     return start
 
@@ -114,3 +119,80 @@ def test_data_parallel_engines_that_share_experts(trainer_of, serve):
     assert server.version() == trainer.label
     server.ask("/resume", {})
     assert_serves(server, trainer)
+
+
+def away(trainer):
+    """Closes it, and returns the weights of its checkpoint."""
+    trainer.publisher.close()
+    return transformers.AutoModelForCausalLM.from_pretrained(trainer.checkpoint)
+
+
+@pytest.mark.parametrize("flags", [(), ("--data-parallel-size=2", "--enable-expert-parallel")])
+def test_a_server_serves_its_checkpoint_until_a_trainer_has_published(trainer_of, serve, flags):
+    trainer = trainer_of(qwen_moe())
+    trainer.label, trainer.versions["checkpoint"] = "checkpoint", away(trainer)
+    flags += ("--additional-config.weightwire.before_trainer=checkpoint",)
+    server = serve(trainer.checkpoint, trainer.address, *flags, dev_mode=False)
+    server.wait_until_up()
+    assert server.version() == "checkpoint"
+    assert_serves(server, trainer)
+    refused(RuntimeError, lambda: server.ask("/pause", {}), "404")
+
+    # Neither a trainer that has yet to publish, nor one of another model, takes its weights away.
+    with weightwire.torch.Publisher(llama(), trainer.address) as other:
+        assert_serves(server, trainer)
+        other.publish(0)
+        eventually(lambda: "cannot join the trainer" in server._log.read_text())
+        assert_serves(server, trainer)
+    trainer.start(trainer.address)
+    eventually(lambda: server.version() == trainer.label)
+    assert_serves(server, trainer)
+
+
+def test_a_server_holds_requests_until_then_and_never_answers_for_an_old_epoch(
+    trainer_of, serve, own
+):
+    trainer, threads = trainer_of(llama()), own(ThreadPoolExecutor(2))
+    away(trainer)
+    flags = ["--additional-config.weightwire.before_trainer=hold"]
+    server = serve(trainer.checkpoint, trainer.address, *flags)
+    server.wait_until_up()
+
+    def ask_for(step):
+        def ask():
+            server.ask("/update_weights", {"update_info": {"step": step}})
+            return server.version()
+
+        return threads.submit(ask)
+
+    held, update = threads.submit(server.complete, prompt=PROMPT, max_tokens=2), ask_for(0)
+    assert not wait([held, update], timeout=2).done and server.version() == "none"
+    trainer.start(trainer.address)
+    assert (
+        spans_of(held.result()[0]) == [(trainer.label, 0, 2)] and update.result() == trainer.label
+    )
+
+    # The trainer resumes: first from the very step that the engine has, and then from before it.
+    for steps_before in (0, 3):
+        for _ in range(steps_before):
+            trainer.train("live")
+        trainer.publisher.close()
+        update = ask_for(0)
+        assert not wait([update], timeout=2).done
+        trainer.start(trainer.address)
+        assert update.result() == trainer.label
+
+    trainer.train("live")
+    version = trainer.publisher.rewind(0).wait().version
+    assert ask_for(0).result() == version.cache_key
+
+
+def test_a_request_that_is_held_for_too_long_is_told_why(trainer_of, serve):
+    trainer = trainer_of(llama())
+    away(trainer)
+    flags = [
+        f"--additional-config.weightwire.{each}" for each in ("before_trainer=hold", "timeout=2")
+    ]
+    server = serve(trainer.checkpoint, trainer.address, *flags, dev_mode=False)
+    server.wait_until_up()
+    refused(RuntimeError, lambda: server.complete(prompt=PROMPT), "503", trainer.address)

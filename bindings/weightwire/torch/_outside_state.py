@@ -149,7 +149,7 @@ def _saved_state(module: Any, path: str) -> Iterator[State]:
         if key in module._parameters or key in module._buffers:
             continue
         for index, (steps, leaf) in enumerate(pytree.tree_flatten_with_path(value)[0]):
-            name = ".".join([key, *(str(next(iter(vars(step).values()))) for step in steps)])
+            name = ".".join([key, *(str(step).strip("[].'") for step in steps)])
             if isinstance(leaf, torch.Tensor | int | float):
                 yield State(
                     name, functools.partial(read, key, index), functools.partial(store, key, index)

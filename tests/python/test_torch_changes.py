@@ -1,0 +1,133 @@
+"""Modules that change after the start, and state that is no parameter."""
+
+import peft
+import pytest
+import torch
+from common import deliver, refused, stage
+from models import assert_same, llama, nudge, poisoned
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.nn.utils import parametrizations
+
+import weightwire as ww
+from weightwire.torch import Publisher
+
+CHANGES = {
+    "an adapter": lambda m: peft.get_peft_model(m, peft.LoraConfig(target_modules=["q_proj"])),
+    "a module": lambda m: m.model.add_module("value_head", nn.Linear(2, 2)),
+    "a parameter": lambda m: m.model.norm.register_parameter("more", nn.Parameter(torch.ones(1))),
+    "a buffer": lambda m: m.model.norm.register_buffer("more", torch.ones(1)),
+    "a bias where none was": lambda m: setattr(m.lm_head, "bias", nn.Parameter(torch.ones(1030))),
+    "a layer less": lambda m: m.model.layers.pop(1),
+    "a larger vocabulary": lambda m: setattr(m, "lm_head", nn.Linear(64, 1100, bias=False)),
+    "a parametrization": lambda m: parametrizations.weight_norm(m.lm_head),
+}
+
+
+@pytest.mark.parametrize("side", ["publisher", "subscriber"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_module_that_gains_or_loses_a_tensor_is_refused(connect, change, side):
+    trainer, engine = llama(), llama()
+    publisher, subscriber = connect(trainer, engine)
+    stage(publisher, 1)
+    CHANGES[change](trainer if side == "publisher" else engine)
+    call = (lambda: publisher.publish(2)) if side == "publisher" else subscriber.sync
+    for _ in range(2):
+        refused(ww.LayoutError, call, f"since the {side} was made", "make a new one")
+
+
+def test_modules_that_are_wrapped_or_replaced_by_their_like_are_followed(connect):
+    trainer, engine = llama(), poisoned(llama())
+    publisher, subscriber = connect(trainer, engine)
+    trainer.model.layers[0] = checkpoint_wrapper(trainer.model.layers[0])
+    trainer.model.norm.register_buffer("cache", torch.ones(1), persistent=False)
+    nudge(trainer, 1)
+    deliver(publisher, subscriber, 1)
+    assert_same(engine.state_dict(), trainer.state_dict())
+
+    trainer.model.layers[1] = llama(1).model.layers[0]
+    refused(ww.LayoutError, lambda: publisher.publish(2), "layers.1.", "rebind()")
+    publisher.rebind()
+    deliver(publisher, subscriber, 2)
+    assert_same(engine.state_dict(), trainer.state_dict())
+
+
+def test_a_parameter_that_takes_another_name_is_refused(own):
+    publisher = own(Publisher(model := nn.Linear(2, 2)))
+    model.other = model._parameters.pop("bias")
+    refused(ww.LayoutError, lambda: publisher.publish(0), "'bias'", "rebind()")
+    refused(ww.LayoutError, publisher.rebind, "'other' is new", "'bias' has gone")
+
+
+def test_a_merged_layer_may_be_replaced_and_take_another_adapter(connect):
+    def adapter():
+        return peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+
+    trainer, engine = peft.get_peft_model(llama(), adapter()), poisoned(llama())
+    publisher, subscriber = connect(trainer, engine)
+    trainer.add_adapter("other", adapter())
+    trainer.set_adapter("other")
+    trainer.model.model.layers[0].self_attn.q_proj.base_layer = nn.Linear(64, 128, bias=False)
+    deliver(publisher, subscriber, 1)
+    assert_same(engine.state_dict(), trainer.merge_and_unload().state_dict())
+
+
+def test_what_is_left_out_may_come_later_but_not_begin_to_train(own):
+    model = nn.ModuleDict({"body": nn.Linear(2, 2), "head0": nn.Linear(2, 2)})
+    model.body.bias.requires_grad_(False)
+    publisher = own(Publisher(model, trainer_only="head*", ignore="body.bias"))
+    model["head1"] = nn.Linear(2, 2)
+    assert publisher.publish(0).wait().version.step == 0
+    model.body.bias.requires_grad_(True)
+    refused(ww.LayoutError, lambda: publisher.publish(1), "body.bias", "begun to train")
+
+
+class WithExtraState(nn.Linear):
+    def __init__(self, value):
+        super().__init__(2, 2)
+        self.state = {"scales": [torch.full([3], value)], "temperature": value, "kind": "plain"}
+
+    def get_extra_state(self):
+        return self.state
+
+    def set_extra_state(self, state):
+        self.state = state
+
+
+class SavesMore(nn.Linear):
+    def __init__(self, value):
+        super().__init__(2, 2)
+        self.scale = torch.tensor([value])
+
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "scale"] = self.scale.clone()
+
+
+class LoadsMore(SavesMore):
+    def _load_from_state_dict(self, state, prefix, *rest):
+        self.scale = state.pop(prefix + "scale")
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+def test_state_that_a_module_saves_by_itself_travels(connect):
+    trainer, engine = (nn.Sequential(WithExtraState(v), LoadsMore(v)) for v in (0.1, 7.0))
+    publisher, subscriber = connect(trainer, engine)
+    assert engine[0].state["temperature"] == 0.1
+    trainer[0].state |= {"scales": [torch.arange(3.0)], "temperature": 0.7}
+    trainer[1].scale = torch.tensor([5.0])
+    deliver(publisher, subscriber, 1)
+    assert engine[0].state["scales"][0].tolist() == [0, 1, 2]
+    assert (engine[0].state["temperature"], engine[1].scale.item()) == (0.7, 5)
+
+    # An engine that has no such state has no use for it.
+    plain = nn.Linear(2, 2)
+    connect(trainer[0], plain)
+    assert torch.equal(plain.weight, trainer[0].weight)
+    refused(ww.LayoutError, lambda: connect(SavesMore(1.0), SavesMore(2.0)), "not loaded")
+
+
+def test_a_tensor_that_trains_and_is_no_parameter_is_refused():
+    model = nn.Linear(2, 2)
+    model.temperature = torch.ones(1, requires_grad=True)
+    refused(ww.LayoutError, lambda: Publisher(model), "'temperature' trains")
