@@ -23,10 +23,7 @@ class _Holding:
     current: Callable[[], Any] | None
 
     def has_moved(self) -> bool:
-        try:
-            return self.current is not None and self.current().data_ptr() != self.view.address
-        except KeyError:  # its module no longer has it
-            return True
+        return self.current is not None and self.current().data_ptr() != self.view.address
 
 
 class Holdings:

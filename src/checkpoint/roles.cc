@@ -36,7 +36,7 @@ constexpr std::array kKept = {
     Kept{"ernie4_5_vl_moe", "*.gate.weight_1"},
     Kept{"flint", "*softmax_offset"},
     Kept{"hy_v4*", "*hc_* lm_head.* *indexer.k_norm.* *indexer.weights_proj.* *sink_param"},
-    Kept{"inkling*", "*sconv.* *attn_res.* *forget_weight *gain_weight *global_scale",
+    Kept{"inkling*", "*sconv.* *attn_res.* *_queries *forget_weight *gain_weight *global_scale",
          "*controllers.*"},
     Kept{"mistral_large4", "*lerope.*"},
     Kept{"muse_spark", "*_residual_gate.*"},
@@ -44,6 +44,7 @@ constexpr std::array kKept = {
     Kept{"rwkv", "", "*time_decay *time_first"},
     Kept{"t5 mt5 umt5 udop pop2piano", "", "*.wo.weight"},
     Kept{"voxtral", "*embed_positions.*"},
+    Kept{"xlnet", "*mask_emb *rel_attn.? *rel_attn.r_?_bias *seg_embed"},
 };
 
 void append_words(const char* text, std::vector<std::string>& words) {

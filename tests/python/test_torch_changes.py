@@ -55,8 +55,7 @@ def test_modules_that_are_wrapped_or_replaced_by_their_like_are_followed(connect
 def test_a_parameter_that_takes_another_name_is_refused(own):
     publisher = own(Publisher(model := nn.Linear(2, 2)))
     model.other = model._parameters.pop("bias")
-    refused(ww.LayoutError, lambda: publisher.publish(0), "'bias'", "rebind()")
-    refused(ww.LayoutError, publisher.rebind, "'other' is new", "'bias' has gone")
+    refused(ww.LayoutError, lambda: publisher.publish(0), "'other' is new", "'bias' has gone")
 
 
 def test_a_merged_layer_may_be_replaced_and_take_another_adapter(connect):

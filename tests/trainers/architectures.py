@@ -3,6 +3,33 @@
 import torch
 import transformers
 
+#: Language models, and then some that see. Those that the sizes below do not fit are left out, and
+#: so is Youtu, whose own loader overwrites a row of its embedding.
+_KINDS = """
+afmoe apertus apertus1p5_text arcee aria_text axk1 axk2 bailing_hybrid bamba bart beam bert
+bert-generation big_bird bigbird_pegasus biogpt bitnet blenderbot blenderbot-small bloom camembert
+codegen cohere cohere2 cohere2_moe cpmant ctrl cwm data2vec-text deepseek_v2 deepseek_v3
+deepseek_v32 deepseek_v4 diffllama doge dory dots1 dots3_note_text electra ergo ernie ernie4_5
+ernie4_5_moe exaone exaone4 exaone_moe falcon falcon_h1 falcon_mamba flex_olmo flint fuyu gemma
+gemma2 gemma3 gemma3_text gemma4 gemma4_text gemma4_unified gemma4_unified_assistant
+gemma4_unified_text git glm glm4 glm4_moe glm4_moe_lite glm_moe_dsa got_ocr2 gpt-sw3 gpt2
+gpt_bigcode gpt_neox gpt_neox_japanese gpt_oss gptj granite granite_swa granitemoe granitemoe_swa
+granitemoehybrid granitemoeshared helium hrm_text hunyuan_v1_dense hunyuan_v1_moe hy_v3 hy_v4
+hyperclovax inkling2_loop_text inkling2_text inkling_text internlm3 iquestcoder jais2 jamba jetmoe
+kimi_linear kolibri1 laguna lara_mini lfm2 lfm2_moe lfm3 llama llama4 llama4_text longcat_flash
+mamba mamba2 marian mbart megatron-bert mellum mimo_v2_flash minicpm3 minicpm5_moe minimax
+minimax_m2 minimax_m3_vl_text ministral ministral3 mistral mixtral mllama modernbert-decoder moshi
+moss_transcribe_diarize mpt mvp nanochat nemotron nemotron_h olmo olmo2 olmo3 olmo_hybrid olmoe
+openai-gpt opt param2moe pegasus persimmon phi phi3 phimoe prophetnet qwen2 qwen2_moe qwen3 qwen3_5
+qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next qwen4 qwen4_exp qwen4_exp_text
+qwen4_moe qwen4_moe_text qwen4_text recurrent_gemma rembert roberta roberta-prelayernorm roc_bert
+roformer rwkv sarvam_mla sarvam_moe seed_oss smollm3 solar_open stablelm starcoder2 trocr
+vaultgemma xglm xlm-roberta xlm-roberta-xl xlnet xlstm xmod qwen2_vl qwen2_5_vl qwen3_vl
+qwen3_vl_moe llava llava_next mistral3 internvl paligemma idefics3 smolvlm glm4v glm4v_moe kimi_k25
+minimax_m3_vl cosmos3_omni
+"""
+KINDS = _KINDS.split()
+
 #: Each config takes those of these that it has.
 SMALL = {
     **dict.fromkeys(["hidden_size", "d_model", "n_embd", "embed_dim", "out_hidden_size"], 32),

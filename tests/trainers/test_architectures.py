@@ -1,12 +1,11 @@
 """Each architecture is saved and loaded again. The oracle is transformers' own save and load."""
 
 import copy
-import os
 
 import peft
 import pytest
 import torch
-from architectures import maker_of, tiny
+from architectures import KINDS, maker_of, tiny
 from following import follow, train
 from models import assert_same, poisoned
 from safetensors.torch import load_file
@@ -15,8 +14,6 @@ import weightwire as ww
 from weightwire.torch import Subscriber
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-KINDS = os.environ["KINDS"].split()
 
 
 @pytest.fixture(scope="module", params=KINDS)

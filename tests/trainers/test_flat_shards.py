@@ -40,7 +40,7 @@ def with_lora(model):
     return model
 
 
-def follow(wrapped, engine, step, gathered, **options):
+def follow(wrapped, engine, step, gathered, merges=False, **options):
     with Publisher(wrapped, **options) as pub, Subscriber(engine, leader(pub)) as sub:
         before = None
         for number in range(3):
@@ -48,7 +48,10 @@ def follow(wrapped, engine, step, gathered, **options):
             pub.publish(number)
             sub.sync(LONG, at_least=number)
             expected = gathered()
-            assert_same(engine.state_dict(), expected, engine.dtype)
+            if merges:  # the product for a part of one row may be summed in another order
+                torch.testing.assert_close(engine.state_dict(), expected, atol=1e-6, rtol=0)
+            else:
+                assert_same(engine.state_dict(), expected, engine.dtype)
             assert before is None or any(not torch.equal(before[n], expected[n]) for n in before)
             before = expected
             dist.barrier()
@@ -105,7 +108,9 @@ def zero_3_with_lora():
         return with_lora(MODELS["dense"]())
 
     wrapped, step, gathered = under_deepspeed(build(), 3)
-    follow(wrapped, poisoned(MODELS["dense"]()), step, lambda: merged(gathered(), build))
+    follow(
+        wrapped, poisoned(MODELS["dense"]()), step, lambda: merged(gathered(), build), merges=True
+    )
 
 
 def test_lora_is_merged_under_zero_3():
@@ -177,7 +182,9 @@ def fsdp1_with_lora():
         return with_lora(MODELS["dense"]())
 
     wrapped, step, gathered = under_fsdp1(build(), use_orig_params=True)
-    follow(wrapped, poisoned(MODELS["dense"]()), step, lambda: merged(gathered(), build))
+    follow(
+        wrapped, poisoned(MODELS["dense"]()), step, lambda: merged(gathered(), build), merges=True
+    )
 
 
 def test_lora_is_merged_under_fsdp1():

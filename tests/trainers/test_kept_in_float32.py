@@ -52,4 +52,4 @@ def test_what_transformers_loads_as_float32_is_served_so(kind, dtype, tmp_path):
         cast = [
             each.name for each in ww.query_tensors(publisher.address) if each.dtype != "float32"
         ]
-    assert cast == ["plain.weight"]
+    assert cast == ["plain.weight"], cast

@@ -8,6 +8,7 @@ import torch
 from weightwire.torch import _lora
 from weightwire.torch._boxes import Box, local_part, whole
 from weightwire.torch._entry import Entry
+from weightwire.torch._tracing import box_of
 
 _PLAIN_FACTORS = {"lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B"}
 
@@ -29,6 +30,19 @@ class _LowRank(NamedTuple):
         return part.mul_(self.scaling).add_(total)
 
 
+class _Convolution(NamedTuple):
+    """The same for a kernel, which `right` has after its first dimension."""
+
+    left: torch.Tensor
+    right: torch.Tensor
+    scaling: float
+
+    def add_to(self, total: torch.Tensor, offset: tuple[int, ...]) -> torch.Tensor:
+        rows = self.left[offset[0] : offset[0] + len(total)].flatten(1)
+        kernels = box_of(self.right, (0, *offset[1:]), (len(self.right), *total.shape[1:]))
+        return torch.tensordot(rows, kernels, dims=1).mul_(self.scaling).add_(total)
+
+
 class _Rows(NamedTuple):
     """Trainable tokens, whose `values` take the place of the rows at `indices`."""
 
@@ -43,6 +57,9 @@ class _Rows(NamedTuple):
         return total
 
 
+_Term = _LowRank | _Convolution | _Rows
+
+
 def obstacle(entry: Entry) -> str | None:
     """Why its adapters cannot be merged into it."""
     if entry.is_quantized or not entry.dtype.is_floating_point or entry.dtype.itemsize < 2:
@@ -55,11 +72,11 @@ def obstacle(entry: Entry) -> str | None:
             getattr(layer, "lora_variant", None)
             or any(getattr(layer, "lora_bias", {}).values())
             or any(set(_lora.factors(layer, each)) - _PLAIN_FACTORS for each in layer.scaling)
-            or len(entry.shape) not in ((2, 3) if hasattr(layer, "parameter_name") else (2,))
+            or not (len(entry.shape) == 2 or _is_stack(entry) or _is_plain_convolution(entry.owner))
         ):
             return (
-                f"cannot merge the adapter of {entry.name!r}: only plain LoRA on a matrix or a "
-                'stack of experts can be merged; pass lora="adapters"'
+                f"cannot merge the adapter of {entry.name!r}: only plain LoRA on a matrix, a stack "
+                'of experts or a convolution can be merged; pass lora="adapters"'
             )
     return None
 
@@ -76,7 +93,7 @@ def merge(entry: Entry, read: Read, sources: list[Box], outputs: list[Box]) -> N
     for source, output in zip(sources, outputs, strict=True):
         # One expert at a time, so that no stack is ever held in float32.
         matrices = [(source.tensor, output.tensor, source.offset)]
-        if source.tensor.ndim == 3:
+        if _is_stack(entry):
             first, *corner = source.offset
             pairs = enumerate(zip(source.tensor, output.tensor, strict=True), first)
             matrices = [(base, result, (expert, *corner)) for expert, (base, result) in pairs]
@@ -106,26 +123,39 @@ def identity(entry: Entry, read: Read) -> Hashable:
     return describe(local_part(entry.current())), *(tuple(map(describe, term)) for term in terms)
 
 
-def _terms(entry: Entry, get: Callable[[Any, str], torch.Tensor]) -> list[_LowRank | _Rows]:
+def _is_stack(entry: Entry) -> bool:
+    return len(entry.shape) == 3 and hasattr(entry.layers[0], "parameter_name")
+
+
+def _is_plain_convolution(module: Any) -> bool:
+    return (
+        isinstance(module, torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.Conv3d)
+        and module.groups == 1
+    )
+
+
+def _terms(entry: Entry, get: Callable[[Any, str], torch.Tensor]) -> list[_Term]:
     return [
-        _term(layer, adapter, len(entry.shape), get)
+        _term(layer, adapter, _is_stack(entry), get)
         for layer in entry.layers
         for adapter in _lora.adapters_in_effect(layer)
     ]
 
 
 def _term(
-    layer: Any, adapter: str, dimensions: int, get: Callable[[Any, str], torch.Tensor]
-) -> _LowRank | _Rows:
+    layer: Any, adapter: str, is_stack: bool, get: Callable[[Any, str], torch.Tensor]
+) -> _Term:
     if _lora.is_trainable_tokens(layer):
         return _Rows(list(layer.token_indices[adapter]), get(layer.trainable_tokens_delta, adapter))
     if adapter in layer.lora_A:
         a, b = get(layer.lora_A[adapter], "weight"), get(layer.lora_B[adapter], "weight")
-        transposed = layer.fan_in_fan_out
+        transposed = a.ndim == 2 and layer.fan_in_fan_out
     else:
         a, b = get(layer.lora_embedding_A, adapter), get(layer.lora_embedding_B, adapter)
         transposed = True
-    if dimensions == 3:
+    if a.ndim > 2:
+        return _Convolution(b, a, layer.scaling[adapter])
+    if is_stack:
         # PEFT stacks the experts outermost in A's rows, and innermost in B's columns.
         a = a.unflatten(0, (layer.num_experts, -1))
         b = b.unflatten(1, (-1, layer.num_experts)).permute(2, 0, 1)

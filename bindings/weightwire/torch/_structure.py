@@ -9,9 +9,7 @@ def watch_structure(root: torch.nn.Module) -> _core.TableWatch:
     """A tensor that takes another's place is left to `Holdings`, which sees that it has moved."""
     watch = _core.TableWatch()
     for module in root.modules():
-        for table in (module._modules, module._parameters, module._buffers):
-            watch.watch_size(table)
-            for key, value in table.items():
-                if value is None or table is module._modules:
-                    watch.watch_value(table, key)
+        watch.watch(module._modules, True)
+        watch.watch(module._parameters, False)
+        watch.watch(module._buffers, False)
     return watch

@@ -35,7 +35,10 @@ class Walk:
         self.overlooked: list[str] = []
         self._dequantize = dequantize
         self._flattened = _flat.flattened_in(root)
-        self._seen: set[int] = set()
+        self._flat_ids = {
+            id(each.handle.flat_param) for own in self._flattened.values() for each in own.values()
+        }
+        self._seen = set(self._flat_ids)
         self._inside_model = False
         self._visit(root, "", "")
         self.overlooked += [
@@ -73,9 +76,7 @@ class Walk:
             tensor = module._parameters.get(key, module._buffers.get(key))
             if key in module._non_persistent_buffers_set:
                 self.transient.append(name + key)
-            elif key == "_flat_param" and self._flattened:
-                self._seen.add(id(tensor))
-            elif tensor is not None or key in flattened:
+            elif key in flattened or (tensor is not None and id(tensor) not in self._flat_ids):
                 self._add_tensor(module, key, path + key, name + key)
         quantized = _outside_state.is_bitsandbytes(module)
         if not (quantized and self._dequantize) and not _flat.is_fsdp1(module):
@@ -86,8 +87,8 @@ class Walk:
         self.overlooked += [
             f"{path + key!r} trains, and is no parameter; make it one"
             for key, value in vars(module).items()
-            if isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf
-            if key not in flattened
+            if isinstance(value, torch.Tensor) and value.requires_grad
+            if value._base is None and value.is_leaf  # FSDP1 leaves views of its own here
         ]
 
     def _add_tensor(self, module: Any, key: str, path: str, name: str) -> None:
