@@ -1,4 +1,4 @@
-"""Megatron-Core trains a small mixture of experts on four ranks, and a transformers engine follows."""
+"""Megatron-Core trains a small mixture of experts on four ranks, and an engine follows."""
 
 import argparse
 import logging

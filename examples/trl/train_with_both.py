@@ -1,4 +1,4 @@
-"""TRL's GRPOTrainer and then its AsyncGRPOTrainer train against one `vllm serve`, which starts first."""
+"""TRL's GRPOTrainer and then its AsyncGRPOTrainer train against one `vllm serve`."""
 
 import argparse
 import json

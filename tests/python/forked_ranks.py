@@ -1,4 +1,4 @@
-"""Runs a function on real ranks over Gloo. They are forked, since imports take longer than tests."""
+"""Runs a function on real ranks over Gloo. They are forked, since imports are slow."""
 
 import datetime
 import os

@@ -14,7 +14,6 @@ from weightwire.torch._patterns import Patterns, Rename
 from weightwire.torch._tracing import box_of
 
 
-@torch.no_grad()
 def compare(
     inventory: Inventory,
     declared: set[Entry],
@@ -61,4 +60,4 @@ def _holds(own: torch.Tensor, saved: torch.Tensor) -> bool:
         each.cpu().reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
         for each in (own, saved)
     )
-    return own.dtype == saved.dtype and torch.equal(own_bytes, saved_bytes)
+    return bool(own.dtype == saved.dtype and torch.equal(own_bytes, saved_bytes))

@@ -13,10 +13,10 @@ from weightwire.torch._boxes import FlatShard
 
 
 class Flattened(NamedTuple):
-    """One of FSDP1's parameters: number `index` in the flat parameter of `handle`."""
+    """One of FSDP1's parameters: that `number` in the flat parameter of `handle`."""
 
     handle: Any
-    index: int
+    number: int
 
     def storage(self) -> torch.Tensor:
         """The rank's shard of all. The flat parameter itself may point to a gathered copy."""
@@ -25,9 +25,9 @@ class Flattened(NamedTuple):
 
     def shard(self) -> FlatShard:
         flat = self.handle.flat_param
-        info, shape = flat._shard_param_infos[self.index], flat._shapes[self.index]
+        info, shape = flat._shard_param_infos[self.number], flat._shapes[self.number]
         # With use_orig_params, some of one flat parameter's may be frozen.
-        trains = (flat._params[self.index] if flat._params else flat).requires_grad
+        trains = (flat._params[self.number] if flat._params else flat).requires_grad
         first, count = (info.offset_in_shard, info.numel_in_shard) if info.in_shard else (0, 0)
         run = self.storage().detach()[first : first + count]
         start = info.intra_param_start_idx or 0

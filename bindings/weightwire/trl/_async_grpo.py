@@ -24,7 +24,7 @@ class AsyncGRPOTrainer(Feeding, trl.AsyncGRPOTrainer):
         base = trl.AsyncGRPOTrainer
         require_hooks((base, name, base) for name in ("_sync_weight_merged", "_init_lora_sync"))
         self._feed = Feed(self, weightwire)
-        super().__init__(*args, **kwargs)  # type: ignore[call-arg]
+        super().__init__(*args, **kwargs)
         names = ("weight_transfer", "model_version", "rollout_worker", "vllm_client")
         require_hooks((self, name, base) for name in names)
         self.weight_transfer = None  # so that no NCCL group is made

@@ -11,7 +11,7 @@ from weightwire.trl._hooks import require_hooks
 
 
 class GRPOTrainer(Feeding, trl.GRPOTrainer):
-    """TRL's trainer, for `use_vllm=True` and `vllm_mode="server"`. A version's step is its global step.
+    """TRL's trainer, for `use_vllm=True` and `vllm_mode="server"`. It publishes global steps.
 
     `weightwire` has keywords for `weightwire.torch.Publisher`, and two more. `address` is where
     rank 0 listens, if not at the one that the server was given. `timeout` is how many seconds the
@@ -37,7 +37,7 @@ class GRPOTrainer(Feeding, trl.GRPOTrainer):
             Server(made.base_url).settings()
 
         with mock.patch.object(client, "init_communicator", check_server):
-            super().__init__(*args, **kwargs)  # type: ignore[call-arg]
+            super().__init__(*args, **kwargs)
         if not self.args.use_vllm or self.args.vllm_mode != "server":
             raise UsageError('weightwire feeds a server; set use_vllm=True and vllm_mode="server"')
         require_hooks([(self, "_last_loaded_step", trl.GRPOTrainer)])

@@ -142,7 +142,7 @@ Command add_publish(CLI::App& program) {
   app->add_flag("--allow-nonfinite", job->as.allow_nonfinite,
                 "Serve NaNs and infinities, as masks have them");
   app->add_flag("--allow-unscaled-fp8", job->options.allow_unscaled_fp8,
-                "Serve FP8 tensors that have no _scale or _scale_inv beside them");
+                "Serve FP8 tensors that have no scales of a usual name beside them");
   add_peer_flags(app, job->options);
   return {app, [job](const Print& print) { publish(*job, print); }};
 }

@@ -1,4 +1,4 @@
-"""Lets TRL's asynchronous trainer run on a CPU, by plain attention in the place of FlashAttention."""
+"""Lets TRL's asynchronous trainer run on a CPU, with plain attention for FlashAttention."""
 
 import itertools
 import types
