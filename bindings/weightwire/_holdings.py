@@ -71,14 +71,7 @@ class Holdings:
         return handle
 
     def require_in_place(self, call: str) -> None:
-        moved = [repr(held.name) for held in self._held.values() if held.has_moved()]
-        if moved:
-            more = f" and {len(moved) - 5} more" if len(moved) > 5 else ""
-            raise LayoutError(
-                f"{call} would use abandoned memory: the storage of {', '.join(moved[:5])}{more} "
-                "has moved, as with .to() or load_state_dict(assign=True); call rebind(), or "
-                "change weights in place"
-            )
+        refuse_moved(call, [held.name for held in self._held.values() if held.has_moved()])
 
     def follow(
         self,
@@ -121,6 +114,16 @@ class Holdings:
             rebind(relocations)
         for held, view in now.items():
             held.view = view
+
+
+def refuse_moved(call: str, names: list[str]) -> None:
+    if names:
+        shown = ", ".join(map(repr, names[:5]))
+        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        raise LayoutError(
+            f"{call} would use abandoned memory: the storage of {shown}{more} has moved, as with "
+            ".to() or load_state_dict(assign=True); call rebind(), or change weights in place"
+        )
 
 
 def _relocations(moves: list[tuple[str, View, View]]) -> list[Relocation]:

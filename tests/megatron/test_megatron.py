@@ -245,6 +245,22 @@ def test_nothing_that_trains_is_left_out_or_misread(tmp_path):
     on_ranks(4, refuse_what_would_be_lost, tmp_path)
 
 
+def publish_a_bfloat16_model_with_router_biases(folder):
+    config, training = make("deepseek_v3", Layout(expert=2), bf16=True, params_dtype=torch.bfloat16)
+    router = training.chunks[0].module.module.decoder.layers[1].mlp.router
+    with Publisher(training.chunks, config=config) as publisher:
+        step(training, 1)
+        publisher.publish(1).wait(timeout=LONG)
+        bias = fetched(publisher, folder)["model.layers.1.mlp.gate.e_score_correction_bias"]
+    assert bias.dtype == torch.float32 and bias.any() and torch.equal(bias, router.expert_bias)
+    config.rope_interleave = False
+    refused(ww.LayoutError, lambda: Publisher(training.chunks, config=config), "not interleaved")
+
+
+def test_router_biases_stay_float32_and_rotary_embeddings_must_agree(tmp_path):
+    on_ranks(4, publish_a_bfloat16_model_with_router_biases, tmp_path)
+
+
 def megatrons_grouped_state_dict():
     """Its class exists only beside Transformer Engine, so the method is taken from the source."""
     tree = ast.parse(inspect.getsource(transformer_engine))

@@ -4,7 +4,7 @@ import peft
 import pytest
 import torch
 from common import deliver, refused, stage
-from models import assert_same, llama, nudge, poisoned
+from models import assert_same, llama, nudge, poisoned, qwen_moe
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.utils import parametrizations
@@ -71,6 +71,54 @@ def test_a_merged_layer_may_be_replaced_and_take_another_adapter(connect):
     assert_same(engine.state_dict(), trainer.merge_and_unload().state_dict())
 
 
+def test_an_adapter_that_comes_later_must_be_one_that_can_be_merged(own):
+    trainer = peft.get_peft_model(llama(), peft.LoraConfig(target_modules=["q_proj"]))
+    publisher = own(Publisher(trainer))
+    trainer.add_adapter("other", peft.LoraConfig(target_modules=["q_proj"], use_dora=True))
+    trainer.set_adapter("other")
+    for _ in range(2):
+        refused(ww.LayoutError, lambda: publisher.publish(0), "only plain LoRA")
+
+
+def with_two_heads():
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+    model = peft.get_peft_model(llama(), config)
+    model.add_adapter("other", config)
+    return model
+
+
+def test_switching_adapters_switches_their_saved_modules(connect):
+    trainer, engine = with_two_heads(), llama()
+    publisher, subscriber = connect(trainer, engine)
+    ids = torch.arange(5)[None]
+    for step, switch in enumerate(
+        (lambda: trainer.set_adapter("other"), trainer.disable_adapter_layers), 1
+    ):
+        switch()
+        nudge(trainer, step)
+        refused(ww.LayoutError, lambda step=step: publisher.publish(step), "lm_head", "rebind()")
+        publisher.rebind()
+        deliver(publisher, subscriber, step)
+        torch.testing.assert_close(engine(ids).logits, trainer(ids).logits, atol=1e-3, rtol=0)
+
+    _, subscriber = connect(with_two_heads(), engine := with_two_heads(), lora="adapters")
+    engine.set_adapter("other")
+    refused(ww.LayoutError, subscriber.sync, "switch back")
+
+
+def test_a_function_that_renames_is_asked_only_for_checkpoints_names(connect):
+    trainer, engine = qwen_moe(), qwen_moe(1)
+    with Publisher(trainer) as plain:
+        table = {name: f"x.{name}" for names in plain.names.values() for name in names}
+    rename = {"rename": table.__getitem__}
+    publisher, subscriber = connect(trainer, engine, rename, **rename)
+    publisher.rebind()
+    subscriber.suspend()
+    subscriber.resume()
+    subscriber.sync()
+    assert_same(engine.state_dict(), trainer.state_dict())
+
+
 def test_what_is_left_out_may_come_later_but_not_begin_to_train(own):
     model = nn.ModuleDict({"body": nn.Linear(2, 2), "head0": nn.Linear(2, 2)})
     model.body.bias.requires_grad_(False)
@@ -130,3 +178,5 @@ def test_a_tensor_that_trains_and_is_no_parameter_is_refused():
     model = nn.Linear(2, 2)
     model.temperature = torch.ones(1, requires_grad=True)
     refused(ww.LayoutError, lambda: Publisher(model), "'temperature' trains")
+    with Publisher(model, trainer_only="temperature") as publisher:
+        assert list(publisher.names) == ["weight", "bias"]

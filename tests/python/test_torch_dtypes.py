@@ -2,6 +2,7 @@
 
 import json
 
+import peft
 import pytest
 import torch
 import transformers
@@ -80,6 +81,30 @@ def test_an_engine_rounds_as_a_loader_would(connect, caplog, served, held):
     )
 
 
+def test_a_tied_engine_is_refused_if_only_one_name_is_rounded(connect):
+    engine = llama(tie_word_embeddings=True).bfloat16()
+    options = {"serve_as": "bfloat16", "overrides": {"lm_head.weight": {"serve_as": None}}}
+    refused(ww.LayoutError, lambda: connect(llama(), engine, **options), "untie")
+
+
+@pytest.mark.parametrize("contents", ["live", "unknown"])
+def test_a_rounded_tensor_that_moves_is_noticed_and_filled(connect, contents):
+    trainer, engine = llama(), llama(1).bfloat16()
+    _, subscriber = connect(trainer, engine)
+    engine.lm_head = nn.Linear(64, 1030, bias=False, dtype=torch.bfloat16)
+    refused(ww.LayoutError, subscriber.verify, "'lm_head.weight'", "rebind()")
+    subscriber.rebind(contents=contents)
+    subscriber.sync()
+    assert_same(engine.state_dict(), trainer.state_dict(), torch.bfloat16)
+
+
+def test_adapters_are_not_quantised(own):
+    model = peft.get_peft_model(llama(), peft.LoraConfig(target_modules=["q_proj"]))
+    address = own(Publisher(model, lora="adapters", quantization=BLOCKS)).address
+    served = {each.name.split("q_proj.")[-1]: each.dtype for each in ww.query_tensors(address)}
+    assert (served["weight"], served["lora_A.weight"]) == ("float8_e4m3fn", "float32")
+
+
 def test_an_engine_says_when_its_float32_tensors_come_rounded(connect, caplog):
     engine = llama().bfloat16()
     engine.model.norm.float()
@@ -120,7 +145,7 @@ def fp8_form(model, folder, scaling, suffix, skipped):
     model.save_pretrained(folder)
     tensors = {}
     for name, tensor in load_file(folder / "model.safetensors").items():
-        tensors[name] = tensor.bfloat16()
+        tensors[name] = tensor if name.endswith(".gate.weight") else tensor.bfloat16()
         if name.endswith("_proj.weight") and skipped not in name:
             tensors[name], tensors[name + suffix] = quantised(tensor, scaling)
     return tensors

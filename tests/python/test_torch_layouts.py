@@ -49,6 +49,16 @@ def test_a_text_tower_has_its_checkpoints_names(connect, tower, tmp_path):
         published(publisher, tmp_path), {n: t for n, t in theirs.items() if "visual" not in n}
     )
 
+    # So has one that a trainer fills by itself, and an engine need not ask for those names.
+    filled, plain = (
+        make(transformers.AutoConfig.from_pretrained(tmp_path).text_config, 2),
+        make(trainer.config, 1),
+    )
+    filled.name_or_path = str(tmp_path)
+    other, _ = connect(filled, plain, {"checkpoint_names": False})
+    assert other.names == publisher.names
+    assert_same(plain.state_dict(), filled.state_dict())
+
     # Either of them also fills a tower that was never loaded.
     for source in (trainer, SEEING.from_pretrained(tmp_path)):
         new = poisoned(make(trainer.config, 1))

@@ -177,6 +177,28 @@ def test_fsdp1(ranks, kind, options):
     on_ranks(ranks, fsdp1, kind, options)
 
 
+def fsdp1_that_casts_buffers():
+    def build():
+        model = llama()
+        model.model.register_buffer("bias", torch.linspace(0, 1, 7))
+        return model
+
+    wrapped, step, _ = under_fsdp1(
+        build(), mixed_precision=fsdp.MixedPrecision(*[torch.bfloat16] * 3)
+    )
+    engine = build()
+    with Publisher(wrapped) as pub, Subscriber(engine, leader(pub)) as sub:
+        step()
+        pub.publish(0)
+        sub.sync(LONG)
+        assert torch.equal(engine.model.bias, torch.linspace(0, 1, 7).bfloat16().float())
+        dist.barrier()
+
+
+def test_a_publisher_may_be_made_before_fsdp1_has_cast_its_buffers():
+    on_ranks(2, fsdp1_that_casts_buffers)
+
+
 def fsdp1_with_lora():
     def build():
         return with_lora(MODELS["dense"]())

@@ -40,8 +40,8 @@ _IN_MTP = {
 
 #: Model types whose checkpoints hold each norm's weight minus one.
 _ZERO_CENTRED = ("gemma", "qwen3_next", "qwen3_5")
-#: Model types that rotate the two halves of a head, and not neighbouring elements.
-_ROTATE_HALVES = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", None)
+#: Model types whose rotary embedding pairs neighbouring elements of a head, and not its halves.
+_INTERLEAVING = ("glm", "glm4", "cohere", "cohere2", "ernie4_5", "ernie4_5_moe", "helium")
 
 
 class Stored(NamedTuple):
@@ -64,10 +64,13 @@ class Names:
             raise LayoutError("models differ in how they store zero-centred norms; give `config`")
         #: What is to be added to the weight of each norm.
         self.norm_offset = int(is_centred) - int(str(model_type).startswith(_ZERO_CENTRED))
-        if megatron.rotary_interleaved and model_type in _ROTATE_HALVES:
+        is_latent = megatron.multi_latent_attention  # Megatron's always interleaves
+        theirs = hugging_face.get("rope_interleave", is_latent or model_type in _INTERLEAVING)
+        if bool(theirs) != bool(is_latent or megatron.rotary_interleaved):
             raise LayoutError(
-                "the model has rotary_interleaved, and engines would rotate the halves of each "
-                "head; give the `config` of a model type that interleaves"
+                f"the rotary embedding of {model_type or 'most engines'} is "
+                f"{'' if theirs else 'not '}interleaved, unlike this model's; mend "
+                "rotary_interleaved, or give a `config` with the right rope_interleave"
             )
         for option in ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"):
             if getattr(megatron, option, None):

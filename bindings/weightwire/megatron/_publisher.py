@@ -119,7 +119,8 @@ class Publisher(GroupPublisher):
                 # The sum would lose digits in the weight's own dtype.
                 dtype = torch.float32 if offset else tensor.dtype
                 is_linear = len(part.shape) == 2 and "embed_tokens" not in part.name
-                offer = Offer((name,), dtype, _cast(shard, part), tensor.requires_grad, is_linear)
+                cast: Cast = "narrow" if shard.live.is_parameter else "both"
+                offer = Offer((name,), part.shape, dtype, cast, tensor.requires_grad, is_linear)
                 how[name] = serving.choose(offer)
             if (served := how[name]) is None:
                 continue
@@ -161,9 +162,3 @@ class Publisher(GroupPublisher):
 
 def _add(current: Any, first: int, offset: int, copy: torch.Tensor) -> None:
     copy.copy_(current()[first : first + len(copy)]).add_(offset)
-
-
-def _cast(shard: Shard, part: Part) -> Cast:
-    """Engines differ in whether they keep a router in float32."""
-    is_router = part.name.endswith((".gate.weight", ".gate.bias"))
-    return "narrow" if shard.live.is_parameter and not is_router else "both"

@@ -83,13 +83,14 @@ class Chunk:
 
     def shards(self) -> list[Shard]:
         """Raises a LayoutError unless they are views of the model, and cover all that trains."""
+        saved = list(self._sharded_tensors())  # first, since it moves routers' biases to float32
         lives = sorted(
             ((memory_of(each.path, _plain(each)).span, each) for each in self.live_tensors()),
             key=lambda pair: (pair[0].start, pair[0].stop),
         )
         starts, found = [span.start for span, _ in lives], []
         uncovered = {span: len(span) for span, each in lives if each.current().requires_grad}
-        for sharded in self._sharded_tensors():
+        for sharded in saved:
             span = memory_of(sharded.key, sharded.data).span
             whole, live = lives[bisect.bisect_right(starts, span.start) - 1]
             if (

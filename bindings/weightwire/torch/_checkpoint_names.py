@@ -56,7 +56,7 @@ class SavedLayout:
         skeleton = architecture.skeleton
         try:
             usual = get_model_conversion_mapping(skeleton, add_legacy=False)
-            self._conversions = _used_conversions(architecture.model, usual) if as_loaded else None
+            self._conversions = self._used_conversions(usual) if as_loaded else None
             if usual or self._conversions:
                 copies = self._find_views()
                 if as_loaded:
@@ -109,10 +109,16 @@ class SavedLayout:
         ]
         if not any(getattr(op, "check_dims", False) for op in operations):
             return {}
+        if not self._stored:
+            _log.warning(
+                "experts are published as the model holds them, since no safetensors checkpoint "
+                "can be read at %r to see whether it has them transposed",
+                self._architecture.model.name_or_path,
+            )
         shapes = {part.name: part.shape for parts in self.parts.values() for part in parts}
         return {
             each.name: each.shape
-            for each in _loaded_checkpoint(self._architecture.model)
+            for each in self._stored
             if each.shape != shapes.get(each.name, each.shape)
             and sorted(each.shape) == sorted(shapes[each.name])
         }
@@ -132,31 +138,36 @@ class SavedLayout:
                 saved = {name: shapes[name] for name in conversion.sources}
                 self.rearranged.append(Rearranged(list(made), saved))
 
+    def _used_conversions(self, usual: list[Any]) -> list[Any] | None:
+        """None for a model that was not loaded from a checkpoint."""
+        model = self._architecture.model
+        loaded = getattr(model, "_weight_conversions", None)
+        if loaded is None:
+            # A model that was dequantised has forgotten them, and one that was made from a
+            # checkpoint's config and filled by its trainer never knew them.
+            if not usual or not self._stored:
+                return None
+            offered, own = [each.name for each in self._stored], self._architecture.tensors
+            found = _loader.conversions(self._architecture, offered, own, usual)
+            return (
+                [each for each in usual if each.was_used()] if 2 * len(found) > len(own) else None
+            )
+        # Under ZeRO-3 the list has the unused ones too. A quantizer's own cannot be run backwards.
+        used = [each for each in loaded if each.was_used()]
+        if getattr(model, "hf_quantizer", None) is None:
+            return used
+        renamings = [each for each in used if not hasattr(each, "operations")]
+        return renamings + [each for each in usual if hasattr(each, "operations")]
 
-def _used_conversions(model: Any, usual: list[Any]) -> list[Any] | None:
-    """None for a model that was not loaded from a checkpoint."""
-    loaded = getattr(model, "_weight_conversions", None)
-    if loaded is None:
-        return None
-    # Under ZeRO-3 the list has the unused ones too. A quantizer's own cannot be run backwards.
-    used = [each for each in loaded if each.was_used()]
-    if getattr(model, "hf_quantizer", None) is None:
-        return used
-    renamings = [each for each in used if not hasattr(each, "operations")]
-    return renamings + [each for each in usual if hasattr(each, "operations")]
+    @functools.cached_property
+    def _stored(self) -> list[weightwire.CheckpointTensor]:
+        """The tensors of the checkpoint that the model names. Empty if that cannot be read."""
+        from transformers.utils import cached_file
 
-
-def _loaded_checkpoint(model: Any) -> list[weightwire.CheckpointTensor]:
-    from transformers.utils import cached_file
-
-    try:
-        config = cached_file(model.name_or_path, "config.json", local_files_only=True)
-        return weightwire.list_checkpoint_tensors(Path(config).parent)
-    except (OSError, ValueError, TypeError, weightwire.CheckpointError) as error:
-        _log.warning(
-            "experts are published as the model holds them, since the checkpoint %r cannot be read "
-            "to see whether it has them transposed: %s",
-            model.name_or_path,
-            error,
-        )
-        return []
+        if not (name := self._architecture.model.name_or_path):
+            return []
+        try:
+            config = cached_file(name, "config.json", local_files_only=True)
+            return weightwire.list_checkpoint_tensors(Path(config).parent)
+        except (OSError, ValueError, TypeError, weightwire.CheckpointError):
+            return []

@@ -10,7 +10,7 @@ import torch
 
 from weightwire import PublishedTensor
 from weightwire._errors import LayoutError
-from weightwire.torch._boxes import Box, Part, local_part
+from weightwire.torch._boxes import Box, local_part
 from weightwire.torch._entry import Entry
 from weightwire.torch._matching import Loaded
 from weightwire.torch._tracing import box_of
@@ -35,8 +35,8 @@ class Fillers:
         self._always: list[Callable[[], object]] = []
         #: For state that is no memory, by the name whose change calls for it.
         self._on_change: dict[str, Callable[[], object]] = {}
-        #: The buffers for rounding, by the place that they fill, so that tied tensors share one.
-        self._by_place: dict[object, torch.Tensor] = {}
+        #: Where each entry that is filled had its memory when it last was.
+        self._addresses: dict[Entry, int] = {}
         self.rounded_bytes = 0
 
     def __bool__(self) -> bool:
@@ -54,22 +54,21 @@ class Fillers:
         self._on_change[name] = lambda: entry.store(box.tensor) if entry.store else None
         return box
 
-    def rounded(self, entry: Entry, part: Part) -> list[Box]:
-        dtype, boxes = getattr(torch, self._published[part.name].dtype), []
-        for live, offset in part.boxes(entry.held()):
-            place = live.data_ptr(), live.shape, live.stride(), dtype
-            if place not in self._by_place:
-                self._by_place[place] = torch.empty(live.shape, dtype=dtype, device=live.device)
-                self.rounded_bytes += self._by_place[place].nbytes
-            boxes.append(Box(self._by_place[place], offset))
+    def moved(self) -> list[Entry]:
+        return [entry for entry, at in self._addresses.items() if _address_of(entry) != at]
 
-        def fill() -> None:
-            # They are found each time, since views would keep a suspended engine's memory alive.
-            for place, buffer in zip(part.boxes(entry.held()), boxes, strict=True):
-                place.tensor.copy_(buffer.tensor)
+    def follow(self) -> None:
+        """Takes the entries' memory as it is now. It holds nothing until the next `fill`."""
+        self._addresses = {entry: _address_of(entry) for entry in self._addresses}
 
-        self._always.append(fill)
-        return boxes
+    def rounded(self, entry: Entry, dtype: torch.dtype) -> torch.Tensor:
+        """It is laid out as the entry's local part."""
+        buffer = local_part(entry.current()).detach().to(dtype, copy=True)
+        self.rounded_bytes += buffer.nbytes
+        self._addresses[entry] = _address_of(entry)
+        # The place is found each time, since a view would keep a suspended engine's memory alive.
+        self._always.append(lambda: local_part(entry.current()).detach().copy_(buffer))
+        return buffer
 
     def checked(self, entry: Entry, name: str, owner: Entry) -> Box:
         """For another view of `owner`'s memory, as PEFT makes to tie adapters."""
@@ -95,6 +94,7 @@ class Fillers:
                 for place, offset in loaded.targets[name].held():
                     place.copy_(box_of(values, offset, place.shape))
 
+        self._addresses |= {entry: _address_of(entry) for entry in loaded.targets.values()}
         self._always.append(fill)
         return boxes
 
@@ -103,3 +103,7 @@ class Fillers:
         dtype = getattr(torch, published.dtype)
         buffer = torch.empty(published.shape, dtype=dtype, device=self._device)
         return Box(buffer, (0,) * buffer.ndim)
+
+
+def _address_of(entry: Entry) -> int:
+    return int(local_part(entry.current()).data_ptr())

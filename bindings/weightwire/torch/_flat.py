@@ -41,6 +41,13 @@ def is_fsdp1(module: object) -> bool:
 
 def flattened_in(root: torch.nn.Module) -> dict[torch.nn.Module, dict[str, Flattened]]:
     """For each module under an FSDP1 wrapper, the parameters that it had."""
+    outermost = getattr(root, "_orig_mod", root)
+    if is_fsdp1(outermost):
+        from torch.distributed.fsdp._runtime_utils import _lazy_init
+
+        # The first forward pass would do this, and it moves offloaded shards and casts buffers.
+        with torch.inference_mode(False):
+            _lazy_init(outermost, outermost)
     found: dict[torch.nn.Module, dict[str, Flattened]] = defaultdict(dict)
     for module in root.modules():
         if not is_fsdp1(module) or module._handle is None:

@@ -11,6 +11,7 @@ from weightwire._errors import UsageError, refuse_layout
 from weightwire._views import is_instance
 from weightwire.torch._architecture import Architecture
 from weightwire.torch._entry import Entry
+from weightwire.torch._merging import obstacle
 from weightwire.torch._structure import watch_structure
 from weightwire.torch._walk import Walk
 
@@ -50,7 +51,7 @@ class Inventory:
         if an entry that `matters` has come or gone, or has been given an adapter to be merged."""
         for module in self._sharded:
             module.reshard()
-        if not force and not self._structure.has_changed():
+        if not (force or self._structure.has_changed() or self.walk.has_switched_copies()):
             return
         walk = self._look()
         before = {entry.name: entry for entry in self.entries if matters(entry)}
@@ -62,7 +63,11 @@ class Inventory:
                 problems.append(f"{name!r} was {list(entry.shape)}, and is {list(now[name].shape)}")
             elif name in now and merging and now[name].layers and not entry.layers:
                 problems.append(f"{name!r} has been given an adapter")
-        problems += [each for each in walk.overlooked if each not in self.walk.overlooked]
+            elif name in now and merging and now[name].layers and (why := obstacle(now[name])):
+                problems.append(why)
+        problems += [
+            why for name, why in walk.overlooked.items() if name not in self.walk.overlooked
+        ]
         refuse_layout(
             f"the module has changed since the {peer} was made; make a new one once the model has "
             "its final form",

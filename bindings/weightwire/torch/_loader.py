@@ -69,16 +69,22 @@ class Conversion:
 
 
 def conversions(
-    architecture: Architecture, offered: Iterable[str], own: Collection[str]
+    architecture: Architecture,
+    offered: Iterable[str],
+    own: Collection[str],
+    mapping: list[Any] | None = None,
 ) -> list[Conversion]:
-    """Those that lead from the `offered` names to the model's `own`."""
+    """Those that lead from the `offered` names to the model's `own`.
+
+    They come from `mapping`, whose members then know if they were used, or from the model's.
+    """
     if not has_conversions():
         return []
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
     model = architecture.skeleton
-    mapping = get_model_conversion_mapping(model)
+    mapping = list(mapping or get_model_conversion_mapping(model))
     # A model may have been loaded with a `key_mapping`, which comes first.
     known = {tuple(each.source_patterns) for each in mapping}
     mapping[:0] = [

@@ -1,10 +1,12 @@
 """Finds the published tensors that fill each of an engine's."""
 
+import contextlib
 import logging
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from weightwire._errors import LayoutError
 from weightwire.torch import _loader
 from weightwire.torch._boxes import Part
 from weightwire.torch._entry import Entry, collisions
@@ -63,8 +65,9 @@ class Matching:
         for entry, parts in list(self._wanted.items()):
             if entry not in naming.unplaced:
                 self._take(entry, parts)
-        if checkpoint_names and self._spare():
-            for prefix in inventory.architectures:
+        for prefix in inventory.architectures if self._spare() else ():
+            # checkpoint_names=False is also the remedy for a class that cannot be built again.
+            with contextlib.nullcontext() if checkpoint_names else contextlib.suppress(LayoutError):
                 self._load(prefix)
         self._take_other_names(as_named)
         self._excuse()

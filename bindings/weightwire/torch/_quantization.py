@@ -1,6 +1,7 @@
 """Which tensors an FP8 engine takes quantised, and how: from its checkpoint or its config."""
 
 import fnmatch
+import itertools
 import math
 import os
 import re
@@ -45,19 +46,20 @@ class Quantization:
         self._calibrated = [each for name, each in stored.items() if name.endswith(_CALIBRATED)]
         if stored and not self._by_name:
             raise UsageError(f"the checkpoint in `quantization` has no {_FP8} tensor")
-        self._rules = [] if stored else _rules_of(settings)
+        rules = [] if stored else _rules_of(settings)
+        self._rules = [(_Layers(targets), scaling, suffix) for targets, scaling, suffix in rules]
         keys = ("modules_to_not_convert", "ignored_layers", "ignore")
-        self._skipped = [pattern for key in keys for pattern in settings.get(key) or ()]
+        self._skipped = _Layers([each for key in keys for each in settings.get(key) or ()])
 
     def of(self, names: tuple[str, ...], is_linear: bool) -> PublishAs | None:
         """`names` are the tensor's published name, and others that a config may use for it."""
         if self._by_name or not is_linear:
             return self._by_name.get(names[0])
-        layers = [name.removesuffix(".weight") for name in names]
-        if _NEVER.search(layers[0]) or _matches(self._skipped, layers):
+        layers = list(dict.fromkeys(name.removesuffix(".weight") for name in names))
+        if _NEVER.search(layers[0]) or self._skipped.has(layers):
             return None
         for targets, scaling, suffix in self._rules:
-            if "Linear" in targets or _matches(targets, layers):
+            if targets.has([*layers, "Linear"]):
                 return {"serve_as": _FP8, "scaling": scaling, "scale_name": names[0] + suffix}
         return None
 
@@ -145,12 +147,28 @@ def _rules_of(settings: Mapping[str, Any]) -> list[tuple[list[str], _Scaling, st
     return rules
 
 
-def _matches(patterns: Iterable[str], layers: list[str]) -> bool:
-    """A config names a layer, a module that has it, or the end of its name, or gives a pattern."""
-    return any(
-        re.match(pattern[3:], layer)
-        if pattern.startswith("re:")
-        else f".{pattern}." in f".{layer}." or fnmatch.fnmatchcase(layer, pattern)
-        for pattern in patterns
-        for layer in layers
-    )
+class _Layers:
+    """A config names a layer, a module that has it, or the end of its name, or gives a pattern.
+
+    Released ones list hundreds, and a model may have 100,000 layers.
+    """
+
+    def __init__(self, given: list[str]) -> None:
+        self._names = {each for each in given if not each.startswith("re:") and "*" not in each}
+        patterns = [
+            each[3:] if each.startswith("re:") else fnmatch.translate(each)
+            for each in given
+            if each not in self._names
+        ]
+        self._pattern = re.compile("|".join(f"(?:{each})" for each in patterns) or "(?!)")
+
+    def has(self, names: list[str]) -> bool:
+        """`names` are those of one layer."""
+        for name in names:
+            words = name.split(".")
+            spans = itertools.combinations(range(len(words) + 1), 2)
+            if self._pattern.match(name) or any(
+                ".".join(words[a:b]) in self._names for a, b in spans
+            ):
+                return True
+        return False

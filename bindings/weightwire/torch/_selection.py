@@ -8,7 +8,7 @@ from weightwire.torch._boxes import FlatShard, Part, is_dtensor, local_part
 from weightwire.torch._entry import Entry, collisions
 from weightwire.torch._inventory import Inventory
 from weightwire.torch._naming import Converted, name_for_publishing
-from weightwire.torch._patterns import Rename, renamed
+from weightwire.torch._patterns import Rename
 from weightwire.torch._ranks import Ranks
 from weightwire.torch._serving import Cast, Offer, Serving
 
@@ -25,7 +25,7 @@ class Selection:
         checkpoint_names: bool,
     ) -> None:
         self._inventory, self._serving, self._merging = inventory, serving, merging
-        self._rename, self._checkpoint_names = rename, checkpoint_names
+        self._checkpoint_names = checkpoint_names
         naming, self._usual = name_for_publishing(inventory, checkpoint_names, rename)
         self.parts = naming.parts
         #: What is published, and how each of its logical tensors is served.
@@ -71,10 +71,9 @@ class Selection:
             return False
         if entry.name in self._known:
             return entry.name in self._published
-        name, serving = renamed(entry.name, self._rename), self._serving
-        return not (serving.private.matching(name) or serving.ignored.matching(name)) or (
-            self._trains(entry) and not serving.private.matching(name)
-        )
+        if self._serving.private.matching(entry.name):
+            return False
+        return self._trains(entry) or not self._serving.ignored.matching(entry.name)
 
     def thawed(self) -> list[Entry]:
         return [entry for entry in self._ignored if self._trains(entry)]
@@ -95,12 +94,13 @@ class Selection:
         usual = {part.cut: part.name for part in self._usual[entry]}
         is_stack = len(entry.shape) == 3 and "experts" in entry.name
         is_linear = is_stack or (isinstance(entry.owner, torch.nn.Linear) and len(entry.shape) == 2)
+        is_linear &= not entry.adapter_of
         for name, part in parts.items():
             others = (
                 usual.values() if len(usual) == 1 else [usual.get(part.cut, name) if part else name]
             )
-            names = name, *others
-            served = self._serving.choose(Offer(names, entry.dtype, cast, trains, is_linear))
+            names, shape = (name, *others), part.shape if part else entry.shape
+            served = self._serving.choose(Offer(names, shape, entry.dtype, cast, trains, is_linear))
             if served is not None:
                 chosen[name] = (
                     _for_quantized(entry, name) | served if entry.is_quantized else served
@@ -122,7 +122,8 @@ class Selection:
 
     def _problems(self) -> list[str]:
         walk = self._inventory.walk
-        problems = list(walk.overlooked)
+        private = self._serving.private
+        problems = [why for name, why in walk.overlooked.items() if not private.matching(name)]
         if self._merging:
             mergeable = {layer for entry in walk.entries for layer in entry.layers}
             problems += [

@@ -16,10 +16,15 @@ from weightwire.torch._ranks import Ranks
 
 _log = logging.getLogger("weightwire")
 
-#: What engines keep in float32, whatever the model's class says.
+#: What some engines keep in float32, whatever the model's class says. src/checkpoint/roles.cc has
+#: the same for checkpoints.
 _ALWAYS_KEPT = re.compile(
-    r"(A_log|e_score_correction_bias|expert_bias|_scale_inv|(weight|input|global)_scale(_2)?)$"
+    r"(A_log|dt_bias|\.sinks|(e_score_correction|expert|router)_bias|_scale_inv"
+    r"|(weight|input|global)_scale(_2)?)$"
 )
+_ROUTER = re.compile(r"\.(gate|gate\.wg|router(\.\w+)?)\.(weight|bias)$")
+#: A router has a row for each expert. A `gate` with more is the projection of a gated MLP.
+_MOST_EXPERTS = 2048
 _NARROW = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 #: What `serve_as` does to a float32 tensor: it casts it, offers it in both dtypes, or leaves it.
@@ -31,6 +36,7 @@ class Offer(NamedTuple):
 
     #: Its published name, and others that patterns may match.
     names: tuple[str, ...]
+    shape: tuple[int, ...]
     dtype: torch.dtype
     cast: Cast
     trains: bool
@@ -124,6 +130,11 @@ class Serving:
             return quantized.copy()
         if self._serve_as is None or offer.dtype != torch.float32 or offer.cast == "never":
             return {}
-        if offer.cast == "narrow" and not _ALWAYS_KEPT.search(offer.names[0]):
+        if offer.cast == "narrow" and not _is_always_kept(offer):
             return {"serve_as": self._serve_as}
         return {"also_serve_as": self._serve_as} if self.narrow_dtype else {}
+
+
+def _is_always_kept(offer: Offer) -> bool:
+    is_router = _ROUTER.search(offer.names[0]) and offer.shape[:1] <= (_MOST_EXPERTS,)
+    return bool(is_router or _ALWAYS_KEPT.search(offer.names[0]))

@@ -3,6 +3,7 @@ from __future__ import annotations
 import logging
 import os
 import uuid
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ import torch
 import weightwire
 from weightwire import Comparison, PublishedTensor, State, Update, Version
 from weightwire._errors import UsageError, refuse_layout
+from weightwire._holdings import refuse_moved
 from weightwire._names import sum_up
 from weightwire._options import SubscriberOptions
 from weightwire._subscriber import Contents, ProgressCallback, RefreshHook, named_view
@@ -20,8 +22,9 @@ from weightwire.torch._comparison import compare
 from weightwire.torch._entry import Entry, nothing_of
 from weightwire.torch._fillers import Fillers, needs_rounding
 from weightwire.torch._inventory import Inventory
+from weightwire.torch._lora import active_adapters
 from weightwire.torch._matching import Matching
-from weightwire.torch._patterns import Patterns, Rename, renamed
+from weightwire.torch._patterns import Patterns, Rename
 from weightwire.torch._ranks import Ranks, default_group
 from weightwire.torch._streams import on_stream
 
@@ -89,6 +92,7 @@ class Subscriber(weightwire.Subscriber):
         filled = matching.names()
         self.names = {entry.path: names for entry, names in filled.items()}
         self._declared = set(filled)
+        self._is_followed = {entry.name: entry in filled for entry in self._inventory.entries}
         self._refresh_hook = refresh_hook
         #: The last switch, whoever called for it.
         self._update: Update | None = None
@@ -207,6 +211,10 @@ class Subscriber(weightwire.Subscriber):
     ) -> None:
         """Follows the module's tensors to where they are now."""
         self._inventory.refresh("subscriber", self._matters, merging=False, force=True)
+        if self._fillers.moved() and self.version is not None:
+            with on_stream(self._holdings.stream(stream), self._holdings.torch_gpu):
+                self._fillers.fill(list)
+        self._fillers.follow()
         super().rebind(relocations, contents, stream)
 
     def compare_with_checkpoint(self, path: str | os.PathLike[str]) -> Comparison:
@@ -219,12 +227,21 @@ class Subscriber(weightwire.Subscriber):
         return compare(self._inventory, self._declared, path, self._rename, self._checkpoint_names)
 
     def _require_in_place(self, call: str) -> None:
+        refuse_layout(
+            "the module has other active adapters; switch back, or make a new subscriber",
+            [
+                repr(path)
+                for layer, (path, adapters) in self._inventory.walk.adapted.items()
+                if active_adapters(layer) != adapters
+            ],
+        )
         self._inventory.refresh("subscriber", self._matters, merging=False)
+        refuse_moved(call, [entry.path for entry in self._fillers.moved()])
         super()._require_in_place(call)
 
     def _matters(self, entry: Entry) -> bool:
         """Whether updates must reach `entry`, which may be of a later walk."""
-        return not self._ignored.matching(renamed(entry.name, self._rename))
+        return self._is_followed.get(entry.name, not self._ignored.matching(entry.name))
 
     def _match(self, published: dict[str, PublishedTensor]) -> Matching:
         """Raises on all ranks alike."""
@@ -257,6 +274,8 @@ class Subscriber(weightwire.Subscriber):
         return matching
 
     def _declare_all(self, matching: Matching, published: dict[str, PublishedTensor]) -> None:
+        #: The entries of each tensor, which are several if it is tied.
+        by_tensor: dict[int, list[Entry]] = defaultdict(list)
         #: The first adapter's factor at each address.
         factors: dict[int, Entry] = {}
         for entry, parts in matching.parts.items():
@@ -268,32 +287,38 @@ class Subscriber(weightwire.Subscriber):
             is_factor = entry.adapter_of and tensor.numel()
             owner = factors.setdefault(tensor.data_ptr(), entry) if is_factor else entry
             if owner.current() is entry.current():
-                self._declare_entry(entry, parts, published)
+                by_tensor[id(entry.current())].append(entry)
             else:
                 buffer = self._fillers.checked(entry, name, owner)
                 self._declare_buffer(name, published[name].shape, buffer)
+        for tied in by_tensor.values():
+            self._declare_tensor({entry: matching.parts[entry] for entry in tied}, published)
         for loaded in matching.loaded:
             for name, buffer in self._fillers.converted(loaded).items():
                 self._declare_buffer(name, published[name].shape, buffer)
         _warn_of_dtypes(matching, published, self._fillers.rounded_bytes)
 
-    def _declare_entry(
-        self, entry: Entry, parts: list[Part], published: dict[str, PublishedTensor]
+    def _declare_tensor(
+        self, tied: dict[Entry, list[Part]], published: dict[str, PublishedTensor]
     ) -> None:
-        held, in_place = entry.held(), False
-        for part in parts:
-            if needs_rounding(published[part.name], entry.dtype):
-                dtype = getattr(torch, published[part.name].dtype)
-                for buffer in self._fillers.rounded(entry, part) or [nothing_of(part, dtype)]:
-                    self._declare_buffer(part.name, part.shape, buffer)
-                continue
-            boxes = part.boxes(held)
-            in_place |= bool(boxes)
-            for box in boxes or [nothing_of(part, entry.dtype)]:
-                view = view_of(part.name, box.tensor, written=True)
-                self._core.add(named_view(part.name, view, part.shape, box.offset))
-        if in_place:
-            entry.watch(self._holdings)
+        """Tied names share a buffer if one needs it, so that the library sees their tie."""
+        first, buffer = next(iter(tied)), None
+        served = [published[part.name] for parts in tied.values() for part in parts]
+        if any(needs_rounding(each, first.dtype) for each in served):
+            dtypes = {each.dtype for each in served}
+            dtype = getattr(torch, dtypes.pop()) if len(dtypes) == 1 else torch.float32
+            buffer = self._fillers.rounded(first, dtype)
+            self._holdings.hold(first.path, buffer)
+        for entry, parts in tied.items():
+            held, in_use = entry.held(buffer), False
+            for part in parts:
+                boxes = part.boxes(held)
+                in_use |= bool(boxes)
+                for box in boxes or [nothing_of(part, entry.dtype if buffer is None else dtype)]:
+                    view = view_of(part.name, box.tensor, written=True)
+                    self._core.add(named_view(part.name, view, part.shape, box.offset))
+            if in_use and buffer is None:
+                entry.watch(self._holdings)
 
     def _declare_buffer(self, name: str, shape: tuple[int, ...], buffer: Box) -> None:
         self.add(name, buffer.tensor, shape, buffer.offset)

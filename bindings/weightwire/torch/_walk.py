@@ -31,8 +31,10 @@ class Walk:
         self.adapted: dict[Any, tuple[str, list[str]]] = {}
         #: The outermost transformers models, by the prefix of their names.
         self.models: dict[str, Any] = {}
-        #: What trains, and is no entry.
-        self.overlooked: list[str] = []
+        #: What trains and is no entry, by name, with the reason.
+        self.overlooked: dict[str, str] = {}
+        #: PEFT's wrappers of whole modules, each with the copy that it had in use.
+        self._copies_in_use: list[tuple[Any, torch.nn.Module]] = []
         self._dequantize = dequantize
         self._flattened = _flat.flattened_in(root)
         self._flat_ids = {
@@ -41,11 +43,15 @@ class Walk:
         self._seen = set(self._flat_ids)
         self._inside_model = False
         self._visit(root, "", "")
-        self.overlooked += [
-            f"{name!r} trains, and is of an adapter that is inactive or of an unknown kind"
+        self.overlooked |= {
+            name: f"{name!r} trains, and is of an adapter that is inactive or of an unknown kind"
             for name, each in root.named_parameters()
             if each.requires_grad and id(each) not in self._seen
-        ]
+        }
+
+    def has_switched_copies(self) -> bool:
+        """Choosing another adapter changes which of a module's copies runs, and no table."""
+        return any(_children(wrapper)[0][1] is not copy for wrapper, copy in self._copies_in_use)
 
     def read(self, module: Any, key: str) -> Any:
         """A parameter, as an entry's `current` would give it."""
@@ -59,6 +65,8 @@ class Walk:
         )
         if is_model:
             self.models[name], self._inside_model = module, True
+        if _saves_copies(module):
+            self._copies_in_use.append((module, _children(module)[0][1]))
         self._add_own(module, path, name)
         if _lora.is_lora(module):
             self._visit_lora(module, path, name)
@@ -84,12 +92,13 @@ class Walk:
                 entry = Entry(path + key, name + key, current, owner=module, store=store)
                 entry.is_copy, entry.is_quantized = store is not None, quantized
                 self.entries.append(entry)
-        self.overlooked += [
-            f"{path + key!r} trains, and is no parameter; make it one"
+        self.overlooked |= {
+            name
+            + key: f"{path + key!r} trains, and is no parameter; make it one, or see trainer_only"
             for key, value in vars(module).items()
             if isinstance(value, torch.Tensor) and value.requires_grad
             if value._base is None and value.is_leaf  # FSDP1 leaves views of its own here
-        ]
+        }
 
     def _add_tensor(self, module: Any, key: str, path: str, name: str) -> None:
         self._seen.add(id(module._parameters.get(key)))
@@ -186,10 +195,14 @@ def is_deepspeed_engine(module: object) -> bool:
     return is_instance(module, "deepspeed.runtime.engine", "DeepSpeedEngine")
 
 
+def _saves_copies(module: object) -> bool:
+    return is_instance(module, "peft.utils.other", "ModulesToSaveWrapper")
+
+
 def _children(module: Any) -> list[tuple[str, torch.nn.Module, bool]]:
     """Each with its key, and whether `module` only wraps it."""
-    if is_instance(module, "peft.utils.other", "ModulesToSaveWrapper"):
-        for adapter in module.active_adapters:
+    if _saves_copies(module):
+        for adapter in () if module.disable_adapters else module.active_adapters:
             if adapter in module.modules_to_save:
                 return [(f"modules_to_save.{adapter}", module.modules_to_save[adapter], True)]
         return [("original_module", module.original_module, True)]

@@ -71,7 +71,7 @@ class Layout:
         ]
         self.pieces += [Piece(name, (0,) * each.ndim, each) for name, each in self.buffers.items()]
         #: Other names for some of `pieces`. The trainer must have tied them too.
-        self.aliases = self._tied_pieces(weights)
+        self.aliases = self._tied_pieces(weights, recorder)
 
     def clear(self) -> None:
         """Zeroes the followed weights, since nothing else writes their padding."""
@@ -182,11 +182,14 @@ class Layout:
             view = view.view(served)  # vLLM keeps some 8-bit types as plain bytes
         return Piece(piece.name, piece.offset, view)
 
-    def _tied_pieces(self, weights: list[Weight]) -> list[Piece]:
+    def _tied_pieces(self, weights: list[Weight], recorder: Recorder) -> list[Piece]:
         """Loaders skip the second name of a tied weight."""
         by_storage = defaultdict(list)
         for piece in self.pieces:
             by_storage[storage_of(piece.place)].append(piece)
+        for weight in self.followed:
+            for name in recorder.origins[storage_of(weight.as_loaded)] & self.buffers.keys():
+                by_storage[storage_of(weight.live())] = by_storage[storage_of(self.buffers[name])]
         unused = self.published.keys() - {piece.name for piece in self.pieces}
         aliases = {}
         for weight in weights:
