@@ -84,6 +84,7 @@ TEST_P(BothDTypes, EachEngineGetsItsOwnAndAgreesWithASave) {
     model_[0].change(0.05, random_);
     trainers.publish(step);
     for (Subscriber& engine : engines) engine.sync(kLong, step);
+    finish_default_stream(device());
     EXPECT_TRUE(wide.holds(model_[0].bits));
     EXPECT_TRUE(narrow.holds(reference_cast(model_[0].bits, DType::kFloat32, DType::kBFloat16)));
   }

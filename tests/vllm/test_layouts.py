@@ -162,9 +162,14 @@ def test_a_wider_dtype_is_rounded_by_the_loader(trainer_of, follow):
     update(follow(trainer, dtype="bfloat16"), trainer)
 
 
-@pytest.mark.parametrize("kind", ["latent attention", "computed by the loader"])
-def test_what_a_model_keeps_in_float32_is_loaded_as_from_its_save(trainer_of, follow, kind):
-    trainer = trainer_of(models.make(ARCHITECTURES[kind](), 0), serve_as="bfloat16")
+def test_a_tied_engine_that_rounds_still_needs_a_tied_trainer(trainer_of, follow):
+    trainer = trainer_of(llama())
+    llama(tie_word_embeddings=True).save_pretrained(trainer.checkpoint)
+    refused(ww.LayoutError, lambda: follow(trainer, dtype="bfloat16"), "lm_head.weight", "untie")
+
+
+def test_what_a_model_keeps_in_float32_is_loaded_as_from_its_save(trainer_of, follow):
+    trainer = trainer_of(models.make(ARCHITECTURES["latent attention"](), 0), serve_as="bfloat16")
     update(follow(trainer, dtype="bfloat16"), trainer)
 
 
@@ -175,6 +180,7 @@ def test_experts_that_are_transposed_in_the_released_checkpoint(own, tmp_path):
         "rope_theta": 1e4,
         "mrope_section": [4, 6, 6],
     }
+    text["norm_topk_prob"] = True
     vision = {"depth": 1, "hidden_size": 64, "num_heads": 2, "out_hidden_size": 64}
     vision |= {"intermediate_size": 64, "deepstack_visual_indexes": [0]}
     config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision)

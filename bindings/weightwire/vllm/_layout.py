@@ -58,11 +58,14 @@ class Layout:
             for piece in recorder.pieces
             if needs_rounding(self.published[piece.name], piece.place.dtype)
         }
+        #: For each further name of a tied weight that is computed, the first, which has the buffer.
+        self.first_names = self._tie_computed(recorder)
+        recorder.computed.update(self.first_names)
         #: What the loader computes from, rather than copies. It runs again on these at an update.
         self.buffers = {
             name: torch.empty(each.shape, dtype=getattr(torch, each.dtype), device=worker.device)
             for name, each in self.published.items()
-            if name in recorder.computed
+            if name in recorder.computed and name not in self.first_names
         }
         by_storage = {storage_of(weight.as_loaded): weight for weight in self.followed}
         self.pieces = [
@@ -181,6 +184,17 @@ class Layout:
         if served.itemsize == view.itemsize == 1:
             view = view.view(served)  # vLLM keeps some 8-bit types as plain bytes
         return Piece(piece.name, piece.offset, view)
+
+    def _tie_computed(self, recorder: Recorder) -> dict[str, str]:
+        """A tied weight gets one buffer, so that the trainer must have tied its names too."""
+        first: dict[int, set[str]] = {}
+        found: dict[str, str] = {}
+        for weight in self.followed:
+            own = recorder.origins[storage_of(weight.as_loaded)]
+            earlier = first.setdefault(weight.live().data_ptr(), own)
+            if (own | earlier) & recorder.computed:
+                found |= dict.fromkeys(own - earlier, min(earlier))
+        return found
 
     def _tied_pieces(self, weights: list[Weight], recorder: Recorder) -> list[Piece]:
         """Loaders skip the second name of a tied weight."""

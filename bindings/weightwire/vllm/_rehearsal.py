@@ -42,9 +42,10 @@ def rehearse(layout: Layout, worker: Any) -> bool:
 
     with put_back_afterwards(model):
         layerwise.initialize_layerwise_reload(model)
+        sources = {name: layout.first_names.get(name, name) for name in layout.loaded}
         model.load_weights(
-            (name, _values(each, device if name in own else torch.device("meta")))
-            for name, each in layout.loaded.items()
+            (name, _values(layout.published[each], device if each in own else torch.device("meta")))
+            for name, each in sources.items()
         )
         layerwise.finalize_layerwise_reload(model, worker.model_config)
         loaded = _digests(model)
