@@ -49,13 +49,14 @@ class Checks(transformers.TrainerCallback):
     def on_log(
         self, args: Any, state: Any, *_: object, logs: dict[str, float], **__: object
     ) -> None:
-        if "loss" in logs:
-            self.figures["reward"].append(logs["reward"])
-            print(
-                f"  step {state.global_step:2}: reward {logs['reward']:.2f}, log-probabilities "
-                f"differ by {self.figures['gap'][-1]:.1e}",
-                flush=True,
-            )
+        if "loss" not in logs:
+            return
+        # The asynchronous trainer logs no reward for a step in which no new group was scored.
+        rewards = [logs["reward"]] if "reward" in logs else []
+        self.figures["reward"] += rewards
+        said = [f"log-probabilities differ by {self.figures['gap'][-1]:.1e}"]
+        said += [f"reward {each:.2f}" for each in rewards]
+        print(f"  step {state.global_step:2}: {', '.join(said)}", flush=True)
 
 
 def train(flags: argparse.Namespace, output: str) -> Checks:

@@ -26,7 +26,7 @@ def run_trainer(kind: str, flags: argparse.Namespace, server: Server) -> dict[st
         if subprocess.run([str(word) for word in command], env=environment).returncode:
             return {f"{kind} runs to its end": False}
         figures = json.loads(file.read_text())
-    third = max(flags.steps // 3, 1)
+    third = max(len(figures["reward"]) // 3, 1)
     first, last = fmean(figures["reward"][:third]), fmean(figures["reward"][-third:])
     # On a GPU the server computes in bfloat16, and the check in float32.
     gap, tolerance = max(figures["gap"]), 1e-3 if flags.device == "cpu" else 0.3
@@ -41,7 +41,7 @@ def run_trainer(kind: str, flags: argparse.Namespace, server: Server) -> dict[st
 def main() -> int:
     parser = argparse.ArgumentParser("./run example trl", description=__doc__)
     parser.add_argument("--model", help=f"a name or a folder (default: {options.MODELS[0]})")
-    parser.add_argument("--steps", type=options.count, default=9, help="default: %(default)s")
+    parser.add_argument("--steps", type=options.count, default=6, help="default: %(default)s")
     parser.add_argument("--lr", type=float, default=4e-6, help="AdamW's (default: %(default)s)")
     parser.add_argument("--device", choices=("cpu", "cuda"), help="default: a GPU if there is one")
     parser.add_argument(
