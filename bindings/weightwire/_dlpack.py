@@ -13,6 +13,7 @@ _NAMED = {
     12: "float8_e5m2",
     13: "float8_e5m2fnuz",
     14: "float8_e8m0fnu",
+    17: "float4_e2m1fn",
 }
 
 

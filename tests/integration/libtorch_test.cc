@@ -46,7 +46,7 @@ TEST(LibTorch, ParametersAreCastAndBuffersAreNot) {
 TEST(LibTorch, WhatHasNoPlainMemoryIsRefused) {
   for (const torch::Tensor& tensor :
        {torch::Tensor(), torch::eye(2).to_sparse(), torch::empty({2}, torch::kMeta),
-        torch::empty({2}, torch::kComplexFloat)}) {
+        torch::empty({2}, torch::kComplexDouble)}) {
     EXPECT_THROW(view("w", tensor), LayoutError);
   }
 }

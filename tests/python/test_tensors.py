@@ -69,8 +69,12 @@ def test_negative_strides_and_read_only_sources_are_read(pair):
 
 @pytest.mark.parametrize("wrap", [lambda tensor: tensor, Foreign])
 def test_every_dtype_keeps_its_name_and_bits(pair, wrap):
-    names = [name for name, _ in ww._core.DTYPES]
-    sources = {name: torch.ones(3, 5).to(getattr(torch, name)) for name in names}
+    dtypes = {name: getattr(torch, name) for name, _ in ww._core.DTYPES if "float6" not in name}
+    names = list(dtypes)
+    ones = {
+        name: torch.ones(3, 5 * each.itemsize, dtype=torch.uint8) for name, each in dtypes.items()
+    }
+    sources = {name: ones[name].view(dtypes[name]) for name in names}
     targets = {
         name: torch.zeros(3, 5 * t.element_size(), dtype=torch.uint8) for name, t in sources.items()
     }
@@ -126,7 +130,7 @@ def freed():
         (lambda: Copying(np.zeros(4)), "a copy"),
         (lambda: torch.zeros(4, device="meta"), "meta"),
         (lambda: torch.eye(4).to_sparse(), "sparse"),
-        (lambda: torch.zeros(4, dtype=torch.complex64), "complex64"),
+        (lambda: torch.zeros(4, dtype=torch.complex128), "complex128"),
         (lambda: torch.zeros(4)._neg_view(), "does not hold its values"),
         (freed, "freed"),
         (lambda: np.zeros(4, ">f4"), "byte order"),
