@@ -14,8 +14,8 @@ namespace {
 // Patterns, with spaces between them. tests/trainers/test_kept_in_float32.py checks the table
 // against what transformers loads as float32.
 struct Kept {
-  const char* model_types;
-  const char* always;
+  const char* model_types = "";
+  const char* always = "";
   const char* under_float16 = "";
 };
 
