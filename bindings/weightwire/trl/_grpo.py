@@ -36,7 +36,14 @@ class GRPOTrainer(Feeding, trl.GRPOTrainer):
             """In the place of an NCCL group. TRL's next call would fail with no remedy."""
             Server(made.base_url).settings()
 
-        with mock.patch.object(client, "init_communicator", check_server):
+        with (
+            mock.patch.object(client, "init_communicator", check_server),
+            # TRL 1.21 calls these too. Loading an adapter into vLLM would take its own sync.
+            mock.patch.object(client, "_check_weight_transfer", check_server, create=True),
+            mock.patch.object(
+                vllm_generation, "select_adapter_sync", return_value=False, create=True
+            ),
+        ):
             super().__init__(*args, **kwargs)
         if not self.args.use_vllm or self.args.vllm_mode != "server":
             raise UsageError('weightwire feeds a server; set use_vllm=True and vllm_mode="server"')

@@ -27,5 +27,5 @@ def _packed_attention(query: Any, key: Any, value: Any, **how: Any) -> torch.Ten
 
 def install() -> None:
     kernels = types.SimpleNamespace(flash_attn_varlen_func=_packed_attention)
-    async_grpo_trainer._flash_attn = lambda: kernels
+    async_grpo_trainer._flash_attn = lambda *_: kernels
     async_grpo_trainer.get_peak_flops_per_device = lambda *_, **__: None
