@@ -41,6 +41,11 @@ class Inventory:
         """The key in `architectures` of the model that has it."""
         return next((each for each in self.architectures if entry.name.startswith(each)), None)
 
+    def entries_of(self, prefix: str) -> dict[str, Entry]:
+        """Those of one model in `architectures`, by the names that they have within it."""
+        own = (entry for entry in self.entries if self.model_of(entry) == prefix)
+        return {entry.name.removeprefix(prefix): entry for entry in own}
+
     def read(self, module: Any, key: str) -> Any:
         return self.walk.read(module, key)
 

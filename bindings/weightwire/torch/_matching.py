@@ -57,8 +57,10 @@ class Matching:
         self._wanted: dict[Entry, list[Part]] = {}
         self._is_whole: dict[Entry, bool] = {}
         for entry, parts in naming.parts.items():
-            wanted = [part for part in parts if not ignored.matching(part.name)]
-            self.left_alone += [part.name for part in parts if ignored.matching(part.name)]
+            left_alone = [part.name for part in parts if ignored.matching(part.name)]
+            skipped = set(left_alone)
+            wanted = [part for part in parts if part.name not in skipped]
+            self.left_alone += left_alone
             self._is_whole[entry] = len(wanted) == len(parts)
             if wanted:
                 self._wanted[entry] = wanted
@@ -131,11 +133,7 @@ class Matching:
 
     def _load(self, prefix: str) -> None:
         inventory = self._inventory
-        own = {
-            entry.name.removeprefix(prefix): entry
-            for entry in inventory.entries
-            if inventory.model_of(entry) == prefix
-        }
+        own = inventory.entries_of(prefix)
         offered = {
             name.removeprefix(_PEFT_PREFIX).removeprefix(prefix): name
             for name in self._spare()
@@ -184,17 +182,15 @@ class Matching:
 
     def _excuse(self) -> None:
         """Leaves out what the model's loader would."""
+        placeless = self._published.keys() - self.asked_for()
         for prefix, architecture in self._inventory.architectures.items():
             for pattern in (
                 getattr(architecture.model, "_keys_to_ignore_on_load_unexpected", None) or ()
             ):
-                asked = self.asked_for()
                 self.unneeded |= {
-                    name
-                    for name in self._published
-                    if name not in asked and re.search(pattern, name.removeprefix(prefix))
+                    name for name in placeless if re.search(pattern, name.removeprefix(prefix))
                 }
-        self.unneeded |= {name for name in self._spare() - self.asked_for() if EXTRA_STATE in name}
+        self.unneeded |= {name for name in placeless if EXTRA_STATE in name}
         is_adapter_file = all(name.startswith(_PEFT_PREFIX) for name in self._published) and any(
             entry.adapter_of for entry in self.parts
         )

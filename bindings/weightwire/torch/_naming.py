@@ -36,11 +36,7 @@ class Naming:
         self.unplaced: set[Entry] = set()
         for prefix, architecture in inventory.architectures.items() if checkpoint_names else ():
             layout = SavedLayout(architecture, as_loaded)
-            own = {
-                entry.name.removeprefix(prefix): entry
-                for entry in inventory.entries
-                if inventory.model_of(entry) == prefix
-            }
+            own = inventory.entries_of(prefix)
             for name, entry in own.items():
                 if name in layout.copied:
                     self.unplaced.add(entry)
