@@ -88,8 +88,9 @@ def test_a_tied_engine_is_refused_if_only_one_name_is_rounded(connect):
 
 
 @pytest.mark.parametrize("contents", ["live", "unknown"])
-def test_a_rounded_tensor_that_moves_is_noticed_and_filled(connect, contents):
-    trainer, engine = llama(), llama(1).bfloat16()
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_rounded_tensor_that_moves_is_noticed_and_filled(connect, contents, tied):
+    trainer, engine = llama(tie_word_embeddings=tied), llama(1, tie_word_embeddings=tied).bfloat16()
     _, subscriber = connect(trainer, engine)
     engine.lm_head = nn.Linear(64, 1030, bias=False, dtype=torch.bfloat16)
     refused(ww.LayoutError, subscriber.verify, "'lm_head.weight'", "rebind()")

@@ -61,13 +61,18 @@ class Fillers:
         """Takes the entries' memory as it is now. It holds nothing until the next `fill`."""
         self._addresses = {entry: _address_of(entry) for entry in self._addresses}
 
-    def rounded(self, entry: Entry, dtype: torch.dtype) -> torch.Tensor:
-        """It is laid out as the entry's local part."""
-        buffer = local_part(entry.current()).detach().to(dtype, copy=True)
+    def rounded(self, tied: list[Entry], dtype: torch.dtype) -> torch.Tensor:
+        """It is laid out as the local part of each entry. A module may untie those later."""
+        buffer = local_part(tied[0].current()).detach().to(dtype, copy=True)
         self.rounded_bytes += buffer.nbytes
-        self._addresses[entry] = _address_of(entry)
-        # The place is found each time, since a view would keep a suspended engine's memory alive.
-        self._always.append(lambda: local_part(entry.current()).detach().copy_(buffer))
+        self._addresses |= {entry: _address_of(entry) for entry in tied}
+
+        def fill() -> None:
+            # Places are found each time, since views would keep a suspended engine's memory alive.
+            for entry in {_address_of(each): each for each in tied}.values():
+                local_part(entry.current()).detach().copy_(buffer)
+
+        self._always.append(fill)
         return buffer
 
     def checked(self, entry: Entry, name: str, owner: Entry) -> Box:

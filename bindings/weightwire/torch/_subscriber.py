@@ -307,7 +307,7 @@ class Subscriber(weightwire.Subscriber):
         if any(needs_rounding(each, first.dtype) for each in served):
             dtypes = {each.dtype for each in served}
             dtype = getattr(torch, dtypes.pop()) if len(dtypes) == 1 else torch.float32
-            buffer = self._fillers.rounded(first, dtype)
+            buffer = self._fillers.rounded(list(tied), dtype)
             self._holdings.hold(first.path, buffer)
         for entry, parts in tied.items():
             held, in_use = entry.held(buffer), False
